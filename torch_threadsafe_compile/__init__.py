@@ -1,0 +1,58 @@
+"""Keep one thread's tracing and compiling from disturbing PyTorch in other threads.
+
+Call `enable()` once, before the threads start. Neither that nor this import imports torch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from ._patches import PATCHES as _PATCHES
+from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
+from ._registry import Registry as _Registry
+from ._turn import TURNS as _TURNS
+
+__all__ = [
+    "PatchStatus",
+    "UnsupportedPatchError",
+    "UnsupportedPatchWarning",
+    "disable",
+    "enable",
+    "enabled",
+    "status",
+]
+
+_REGISTRY = _Registry(_PATCHES)
+_TURNS.on_idle = _REGISTRY.remove_unused
+
+
+def enable(*, strict: bool = False) -> None:
+    """Patch torch for the whole process, until a matching `disable()`.
+
+    Each patch lands now, or when its module is imported. One that cannot apply warns once. With
+    `strict` it raises `UnsupportedPatchError` instead: from this call, which then does not count,
+    or from the later import.
+    """
+    _REGISTRY.add_user(strict)
+
+
+def disable() -> None:
+    """Take back one `enable()`. The last removes the patches, once no trace or compile runs."""
+    _REGISTRY.remove_user()
+
+
+@contextlib.contextmanager
+def enabled(*, strict: bool = False) -> Iterator[None]:
+    """`enable()` for a `with` block, or for each call of a plain function under `@enabled()`.
+
+    It nests, and any thread may enter it. The effect is process-wide while anyone is inside.
+    """
+    enable(strict=strict)
+    try:
+        yield
+    finally:
+        disable()
+
+
+def status() -> dict[str, PatchStatus]:
+    """Return each patch's state and the reason for it, by name, as plain dicts."""
+    return _REGISTRY.status()

@@ -1,0 +1,124 @@
+"""Make a module's functions reach some of its globals through the module object.
+
+`flag = True` becomes `torch.some.module.flag = True`, which a property can intercept. Only the
+functions' code changes, never their identity: from-imports, Dynamo's tables of known functions
+and every `torch.compile` wrapper made so far hold references that we could not update.
+
+The new code is compiled from the installed source, and is used only where that same source,
+unchanged, compiles to the code that is running.
+"""
+
+import ast
+import functools
+import gc
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+
+from ._patch import Unsupported
+
+
+class SwapCode:
+    def __init__(self, function: FunctionType, code: CodeType) -> None:
+        self._function, self._code, self._before = function, code, function.__code__
+
+    def apply(self) -> None:
+        self._function.__code__ = self._code
+
+    def undo(self) -> None:
+        if self._function.__code__ is self._code:
+            self._function.__code__ = self._before
+
+
+def route_through_module(module: ModuleType, names: frozenset[str]) -> list[SwapCode]:
+    """Plan a swap for each function of `module` that uses one of the globals in `names`."""
+    if not isinstance(vars(module).get("torch"), ModuleType):
+        raise Unsupported(f"{module.__name__} does not import torch")
+    return [SwapCode(_live_function(module, old), new) for old, new in _rewrite(module, names)]
+
+
+class _QualifyGlobals(ast.NodeTransformer):
+    def __init__(self, module_name: str, names: frozenset[str]) -> None:
+        self._module_name, self._names = module_name, names
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id not in self._names:
+            return node
+        module = ast.parse(self._module_name, mode="eval").body
+        qualified = ast.Attribute(module, node.id, node.ctx)
+        for part in ast.walk(qualified):
+            ast.copy_location(part, node)
+        return qualified
+
+
+@functools.cache
+def _rewrite(module: ModuleType, names: frozenset[str]) -> list[tuple[CodeType, CodeType]]:
+    """Return the code of each affected function, as written and as rewritten."""
+    try:
+        source, path = inspect.getsource(module), inspect.getfile(module)
+    except (OSError, TypeError):
+        raise Unsupported(f"{module.__name__} is installed without its .py file") from None
+    tree = _parse_relevant(source, names)
+    written = list(_functions(compile(tree, path, "exec", dont_inherit=True)))
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef):
+            node.body = list(map(_QualifyGlobals(module.__name__, names).visit, node.body))
+    rewritten = _functions(compile(tree, path, "exec", dont_inherit=True))
+    pairs = [(old, new) for old, new in zip(written, rewritten, strict=True) if old != new]
+    for old, _ in pairs:
+        for code in _with_nested(old):
+            if shadowed := {"torch", *names} & {*code.co_varnames, *code.co_cellvars}:
+                raise Unsupported(f"{old.co_qualname} has a local named {shadowed.pop()}")
+    if not pairs:
+        raise Unsupported(f"no function of {module.__name__} uses {', '.join(sorted(names))}")
+    return pairs
+
+
+def _parse_relevant(source: str, names: frozenset[str]) -> ast.Module:
+    """Parse, dropping definitions that mention none of `names`: compiling them only costs time."""
+    tree, lines = ast.parse(source), source.split("\n")
+
+    def is_relevant(node: ast.stmt) -> bool:
+        text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+        is_definition = isinstance(node, ast.FunctionDef | ast.ClassDef)
+        return not is_definition or any(name in text for name in names)
+
+    tree.body = list(filter(is_relevant, tree.body))
+    return tree
+
+
+def _functions(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code of top-level functions and of methods."""
+    for child in code.co_consts:
+        if isinstance(child, CodeType):
+            is_function = child.co_flags & inspect.CO_OPTIMIZED
+            yield from [child] if is_function else _functions(child)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for child in code.co_consts:
+        if isinstance(child, CodeType):
+            yield from _with_nested(child)
+
+
+def _live_function(module: ModuleType, code: CodeType) -> FunctionType:
+    def runs_code(candidate: object) -> bool:
+        return type(candidate) is FunctionType and candidate.__code__ == code
+
+    def candidates() -> Iterator[object]:
+        named: object = module
+        for part in code.co_qualname.split("."):
+            named = getattr(named, part, None)
+        if callable(named):
+            yield inspect.unwrap(named, stop=runs_code)
+        # Another package may have wrapped or replaced it without leaving `__wrapped__`.
+        yield from gc.get_referrers(vars(module))
+
+    for candidate in candidates():
+        if runs_code(candidate):
+            assert isinstance(candidate, FunctionType)
+            return candidate
+    raise Unsupported(
+        f"{module.__name__}.{code.co_qualname} was replaced, or differs from its source"
+    )

@@ -1,0 +1,68 @@
+"""Plain edits: set an attribute, or wrap a function."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from ._patch import Unsupported, require
+
+_ABSENT = object()
+
+
+class SetAttribute:
+    """Give a module or class an attribute; undoing spares a value that someone set after us."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+        self._before = vars(owner).get(name, _ABSENT)
+
+    def apply(self) -> None:
+        setattr(self._owner, self._name, self._value)
+
+    def undo(self) -> None:
+        if vars(self._owner).get(self._name) is not self._value:
+            return
+        if self._before is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._before)
+
+
+class WrapFunction(SetAttribute):
+    """Wrap a function with wrapt. If others wrapped it after us, undoing leaves a pass-through."""
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        function = require(owner, name)
+        if not callable(function):
+            raise Unsupported(f"{name} is not a function")
+        self._active = False
+        hide_from_dynamo(wrapper)
+        hide_from_dynamo(WrapFunction._is_active)
+        layer = wrapt.FunctionWrapper(function, wrapper, enabled=self._is_active)
+        super().__init__(owner, name, layer)
+
+    def _is_active(self) -> bool:
+        return self._active
+
+    def apply(self) -> None:
+        self._active = True
+        super().apply()
+
+    def undo(self) -> None:
+        super().undo()
+        self._active = False
+
+
+def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = False) -> None:
+    """Keep Dynamo from compiling one of our functions when a compiled region reaches it.
+
+    Dynamo would take the compile lock to look at the frame, and so stall a warm call.
+    """
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(actions.SKIP, callees)
+    )

@@ -1,0 +1,42 @@
+"""The contract that every patch follows.
+
+A patch names one module and plans its edits once that module is imported. Planning only looks:
+it raises `NotNeeded` or `Unsupported`, or returns edits, so a patch is never half applied.
+Nothing here or in a patch may import torch, since patches are planned inside import hooks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
+
+
+class NotNeeded(Exception):
+    """This release has the fix already."""
+
+
+class Unsupported(Exception):
+    """This release lacks a structure that the patch depends on."""
+
+
+class Edit(Protocol):
+    """One reversible change. Neither method may fail, import or wait for a compile."""
+
+    def apply(self) -> None: ...
+
+    def undo(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    module: str
+    plan: Callable[[ModuleType], Sequence[Edit]]
+
+
+def require(owner: object, name: str) -> Any:
+    """Return the attribute that `owner` itself defines, or give up on the patch."""
+    try:
+        return vars(owner)[name]
+    except KeyError:
+        raise Unsupported(f"{getattr(owner, '__name__', owner)} has no {name}") from None

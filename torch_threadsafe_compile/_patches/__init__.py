@@ -1,0 +1,24 @@
+"""The table of patches: one file for each piece of shared state."""
+
+from . import (
+    compile_turn,
+    compiler_flags,
+    dispatch_mode_flags,
+    fx_module_methods,
+    fx_trace_turn,
+    fx_tracing_flag,
+    make_fx_turn,
+    triton_autotuner,
+)
+
+# The turns come first, so that a trace which meets the other patches also delays their removal.
+PATCHES = (
+    compile_turn.PATCH,
+    fx_trace_turn.PATCH,
+    make_fx_turn.PATCH,
+    fx_tracing_flag.PATCH,
+    fx_module_methods.PATCH,
+    compiler_flags.PATCH,
+    dispatch_mode_flags.PATCH,
+    triton_autotuner.PATCH,
+)

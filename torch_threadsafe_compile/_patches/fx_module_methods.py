@@ -1,0 +1,65 @@
+"""FX's patches on `nn.Module.__call__` and `__getattr__`, made by every trace (every release).
+
+Other threads' modules get drawn into the trace ("module is not installed as a submodule"), and
+their compiled modules fail guards. While a trace runs, the class now holds a descriptor that gives
+FX's wrapper to the tracing thread alone, and to all others the very function it held before.
+"""
+
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._edits import WrapFunction, hide_from_dynamo
+from .._patch import Edit, Patch, Unsupported, require
+from .._per_thread import per_thread_globals
+
+# Guards the descriptors' contents and their places in classes. Lookups go without it.
+_lock = threading.Lock()
+
+
+class _MethodPerThread:
+    def __init__(self, shared: Any) -> None:
+        self.shared = shared
+        self.fx_patches: dict[int, list[Any]] = {}  # by thread, innermost trace last
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        mine = self.fx_patches.get(threading.get_ident())
+        return (mine[-1].new_fn if mine else self.shared).__get__(instance, owner)
+
+
+def _set_in_force(fx_patch: Any, in_force: bool) -> None:
+    cls, name, me = fx_patch.frame_dict, fx_patch.fn_name, threading.get_ident()
+    with _lock:
+        method = vars(cls).get(name, fx_patch.orig_fn)
+        if not isinstance(method, _MethodPerThread):
+            method = _MethodPerThread(method)
+        if method.shared is fx_patch.new_fn:  # made before enable(), so for all threads
+            method.shared = fx_patch.orig_fn
+        mine = [other for other in method.fx_patches.get(me, []) if other is not fx_patch]
+        method.fx_patches[me] = [*mine, fx_patch] if in_force else mine
+        setattr(cls, name, method if any(method.fx_patches.values()) else method.shared)
+
+
+def _patch(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    _set_in_force(fx_patch, True)
+
+
+def _revert(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    _set_in_force(fx_patch, False)
+
+
+def _plan(symbolic_trace: ModuleType) -> list[Edit]:
+    record = require(symbolic_trace, "_PatchedFnSetAttr")
+    if getattr(record, "_fields", ()) != ("frame_dict", "fn_name", "orig_fn", "new_fn"):
+        raise Unsupported("_PatchedFnSetAttr has other fields")
+    hide_from_dynamo(_MethodPerThread.__get__)
+    return [
+        # A compile lifts the current trace's patches, which must be its own thread's.
+        *per_thread_globals(symbolic_trace, {"CURRENT_PATCHER": None}),
+        WrapFunction(record, "revert", _revert),
+        WrapFunction(record, "patch", _patch),
+    ]
+
+
+PATCH = Patch("fx_module_methods", "torch.fx._symbolic_trace", _plan)

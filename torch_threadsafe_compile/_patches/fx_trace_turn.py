@@ -1,0 +1,32 @@
+"""What `Tracer.trace` patches for the length of a trace (every release).
+
+Overlapping traces undo each other's patches, and a compile that starts meanwhile lifts them, so
+graphs change in silence. Each trace now takes the turn. The hook is the context in which a trace
+patches, not `Tracer.trace` itself: Dynamo wraps that, and would bury a layer of ours for good.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from .._edits import WrapFunction
+from .._patch import Edit, Patch
+from .._turn import Turn
+
+
+def _plan(symbolic_trace: ModuleType) -> list[Edit]:
+    turn = Turn()
+
+    @contextlib.contextmanager
+    def in_turn(patching: contextlib.AbstractContextManager[object]) -> Iterator[object]:
+        with turn, patching as patcher:
+            yield patcher
+
+    def wrapper(new_patcher: Callable[..., Any], _instance: None, args: Any, kwargs: Any) -> object:
+        return in_turn(new_patcher(*args, **kwargs))
+
+    return [WrapFunction(symbolic_trace, "_new_patcher", wrapper)]
+
+
+PATCH = Patch("fx_trace_turn", "torch.fx._symbolic_trace", _plan)

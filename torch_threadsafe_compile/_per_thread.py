@@ -1,0 +1,69 @@
+"""Give each thread its own value of some module globals."""
+
+import operator
+import threading
+from collections.abc import Mapping
+from types import ModuleType
+
+from ._code_swap import route_through_module
+from ._edits import hide_from_dynamo
+from ._patch import Edit, require
+
+
+def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) -> list[Edit]:
+    """Plan the edits. `idle_values` holds what each global is while nothing is being traced."""
+    for name in idle_values:
+        require(module, name)
+    swaps = route_through_module(module, frozenset(idle_values))
+    return [_ModuleProperties(module, idle_values), *swaps]
+
+
+class _ModuleProperties:
+    """Backs attributes of a module with a `threading.local`, through a subclass of its type.
+
+    Reads take no lock and run no Python code. `_lock` guards `_in_use` and `_applied`.
+    """
+
+    def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
+        self._module, self._idle_values = module, idle_values
+        self._values = type("Values", (threading.local,), dict(idle_values))()
+        self._lock = threading.RLock()
+        self._in_use: dict[tuple[int, str], object] = {}
+        self._applied = False
+        self._slot = f"_per_thread_{min(idle_values)}"
+        self._properties = {name: self._property(name) for name in idle_values}
+
+    def _property(self, name: str) -> property:
+        def write(_module: ModuleType, value: object) -> None:
+            key = threading.get_ident(), name
+            with self._lock:
+                setattr(self._values, name, value)
+                ends_earlier_use = False
+                if value is self._idle_values[name]:
+                    # A use that began before apply() set the real global, so it must clear that.
+                    ends_earlier_use = self._in_use.pop(key, value) is value
+                else:
+                    self._in_use[key] = value
+                if ends_earlier_use or not self._applied:
+                    vars(self._module)[name] = value
+
+        hide_from_dynamo(write, with_callees=True)
+        return property(operator.attrgetter(f"{self._slot}.{name}"), write)
+
+    def apply(self) -> None:
+        self._base = type(self._module)
+        members = {self._slot: self._values, **self._properties}
+        self._subclass = type(self._base.__name__, (self._base,), members)
+        self._applied = True
+        self._module.__class__ = self._subclass
+
+    def undo(self) -> None:
+        with self._lock:
+            self._applied = False
+            # A thread that is part way through a use goes on with the real global.
+            for (_, name), value in self._in_use.items():
+                vars(self._module)[name] = value
+            for name in self._properties:
+                delattr(self._subclass, name)
+            if type(self._module) is self._subclass:
+                self._module.__class__ = self._base
