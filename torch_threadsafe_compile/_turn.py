@@ -141,3 +141,8 @@ class Turn:
     def __exit__(self, *_exception: object) -> None:
         self._torch_c._set_multithreading_enabled(self._per_thread.multithreading.pop())
         TURNS.give_back()
+
+    def around(self, function: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
+        """A wrapt wrapper that makes each call one turn."""
+        with self:
+            return function(*args, **kwargs)

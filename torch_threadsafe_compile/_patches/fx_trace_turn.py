@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from .._edits import WrapFunction
-from .._patch import Edit, Patch
+from .._patch import Edit, Patch, require
 from .._turn import Turn
 
 
@@ -26,7 +26,11 @@ def _plan(symbolic_trace: ModuleType) -> list[Edit]:
     def wrapper(new_patcher: Callable[..., Any], _instance: None, args: Any, kwargs: Any) -> object:
         return in_turn(new_patcher(*args, **kwargs))
 
-    return [WrapFunction(symbolic_trace, "_new_patcher", wrapper)]
+    return [
+        WrapFunction(symbolic_trace, "_new_patcher", wrapper),
+        # A new tracer notes which functions `math` holds, and must not note another's wrappers.
+        WrapFunction(require(symbolic_trace, "Tracer"), "__init__", turn.around),
+    ]
 
 
 PATCH = Patch("fx_trace_turn", "torch.fx._symbolic_trace", _plan)

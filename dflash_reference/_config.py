@@ -1,0 +1,89 @@
+"""A training run's settings, and the checks on them that need neither torch nor the target."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ._errors import InputError
+
+DType = Literal["float32", "bfloat16"]
+DTYPES = ("float32", "bfloat16")
+
+
+def _setting(default: Any, about: str, **limits: Any) -> Any:
+    """A field, with its help text and one of `minimum`, `above` and `choices`."""
+    return dataclasses.field(default=default, metadata={"about": about, **limits})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Each field is also a flag of `train`. None means a default that fits target and machine."""
+
+    target: str | Path = _setting(dataclasses.MISSING, "hub name or folder of the target model")
+    data: str | Path = _setting(dataclasses.MISSING, "JSONL file of conversations")
+    out: str | Path = _setting(dataclasses.MISSING, "folder for drafter/ and metrics.jsonl")
+    steps: int | None = _setting(None, "optimizer steps to take", minimum=0)
+    epochs: int | None = _setting(None, "passes over the data, in place of steps", minimum=1)
+    seed: int = _setting(0, "fixes the weights, the order of samples and the anchors", minimum=0)
+    target_devices: Sequence[str] | None = _setting(None, "one target thread for each device")
+    drafter_devices: Sequence[str] | None = _setting(None, "one drafter thread for each device")
+    batch_size: int | None = _setting(None, "samples per step, over all threads", minimum=1)
+    learning_rate: float | None = _setting(None, "peak learning rate", above=0)
+    max_length: int | None = _setting(None, "tokens at which a sample is cut", minimum=2)
+    anchors: int | None = _setting(None, "blocks drawn from each sample", minimum=1)
+    block_size: int | None = _setting(None, "tokens per block, the anchor included", minimum=2)
+    layers: int | None = _setting(None, "the drafter's depth", minimum=1)
+    taps: Sequence[int] | None = _setting(None, "target layers, from 0, whose output is read")
+    sliding_window: int = _setting(2048, "window of all layers but the last; 0: none", minimum=0)
+    loss_decay: float | None = _setting(None, "slot k weighs exp(-(k - 1) / this)", above=0)
+    mask_token_id: int | None = _setting(None, "embedding row for the masked slots", minimum=0)
+    labels: Literal["data", "target"] = _setting(
+        "data", "learn the data's tokens or the target's distribution", choices=("data", "target")
+    )
+    vocabulary: Literal["full", "seen"] = _setting(
+        "full", "take the softmax over all tokens or the answers' own", choices=("full", "seen")
+    )
+    dtype: DType | None = _setting(None, "precision of forward and backward", choices=DTYPES)
+    compile: bool | None = _setting(None, "compile the drafter's layers (default: on CUDA)")
+    checkpointing: bool = _setting(False, "recompute the layers in backward, to save memory")
+    queue_gib: float | None = _setting(None, "host memory for queued hidden states", above=0)
+    keep_gib: float = _setting(0.0, "host memory for hidden states of later epochs", minimum=0)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            limits = {key: limit for key, limit in field.metadata.items() if key != "about"}
+            check_setting(field.name, getattr(self, field.name), **limits)
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("give --steps or --epochs, not both")
+        for name in ("target", "data", "out", "target_devices", "drafter_devices", "taps"):
+            if getattr(self, name) in ("", (), []):
+                raise InputError(f"{flag(name)} is empty")
+        if self.taps is not None and len(set(self.taps)) < len(self.taps):
+            raise InputError("--taps lists a layer twice")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_setting(
+    name: str,
+    value: Any,
+    *,
+    minimum: float | None = None,
+    above: float | None = None,
+    choices: Sequence[str] | None = None,
+) -> None:
+    if value is None:
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{flag(name)} must be a finite number, not {value}")
+    if minimum is not None and value < minimum:
+        raise InputError(f"{flag(name)} must be at least {minimum}, not {value}")
+    if above is not None and value <= above:
+        raise InputError(f"{flag(name)} must be above {above}, not {value}")
+    if choices is not None and value not in choices:
+        raise InputError(f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")

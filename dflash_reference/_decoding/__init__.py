@@ -1,0 +1,1 @@
+"""Speculative decoding, and measuring it."""

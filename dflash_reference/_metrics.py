@@ -1,0 +1,57 @@
+"""The figures that training and evaluation report, and the run folder that holds them."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from ._errors import InputError
+
+FORMAT_VERSION = 1
+METRICS_FILE, DRAFTER_FOLDER = "metrics.jsonl", "drafter"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepMetrics:
+    """One optimizer step. The last three fields depend on timing, the others on the seed alone."""
+
+    step: int  # from 1
+    total_steps: int
+    loss: float
+    gradient_norm: float  # before clipping
+    learning_rate: float
+    tokens: int  # in this step's samples, prompts included
+    tokens_per_second: float
+    queue_fill: float  # from 0 to 1
+    elapsed_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    acceptance_length: float  # tokens that a verification pass yields, over all prompts
+    speedup: float  # speculative over plain tokens per second, prefill included
+    identical: float  # the share of outputs equal to plain greedy
+    prompts: int
+    new_tokens: int
+    verification_passes: int
+
+
+def check_unused(out: Path) -> None:
+    """Refuse a folder that holds an earlier run's results."""
+    metrics = out / METRICS_FILE
+    if (out / DRAFTER_FOLDER).exists() or (metrics.is_file() and metrics.stat().st_size):
+        raise InputError(f"{out} already holds a run: choose another --out, or delete it")
+
+
+def open_metrics(out: Path) -> TextIO:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        return (out / METRICS_FILE).open("a", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write to --out {out}: {error.strerror}") from None
+
+
+def write_metrics(file: TextIO, metrics: StepMetrics) -> None:
+    row = {**dataclasses.asdict(metrics), "format_version": FORMAT_VERSION}
+    print(json.dumps(row), file=file, flush=True)

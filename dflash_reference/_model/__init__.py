@@ -1,0 +1,1 @@
+"""The drafter and its loss: tensors only, no threads or files."""

@@ -1,0 +1,86 @@
+"""What each slot of a block may attend to.
+
+Keys are the context's rows followed by every block's slots. A slot sees one run of context rows
+and one run of its own block, so sliding and full layers share a mask function, and one compiled
+graph. A slot always sees itself, so no row is empty, even in a padding block.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+TILE = 128
+
+
+class Visible(NamedTuple):
+    """Two half-open runs of keys for each query row. Every field is [blocks * block_size]."""
+
+    context_start: Tensor
+    context_end: Tensor
+    block_start: Tensor
+    block_end: Tensor
+
+
+def visible_keys(
+    anchors: Tensor, block_size: int, context_length: int, window: int | None
+) -> Visible:
+    row = torch.arange(len(anchors) * block_size, device=anchors.device)
+    anchor, slot = anchors.repeat_interleave(block_size), row % block_size
+    block_start = context_length + row - slot
+    # The context ends before the anchor: when decoding, the target has not run on it yet.
+    if window is None:
+        runs = torch.zeros_like(row), anchor, block_start, block_start + block_size
+    else:
+        oldest = (anchor + slot - window + 1).clamp(min=0)
+        runs = oldest, anchor, block_start, block_start + slot + 1
+    return Visible(*(run.int() for run in runs))
+
+
+def mask_function(visible: Visible) -> Callable[..., Tensor]:
+    context_start, context_end, block_start, block_end = visible
+
+    def may_attend(_batch: object, _head: object, query: Tensor, key: Tensor) -> Tensor:
+        in_context = (key >= context_start[query]) & (key < context_end[query])
+        in_own_block = (key >= block_start[query]) & (key < block_end[query])
+        return in_context | in_own_block
+
+    return may_attend
+
+
+def dense_mask(visible: Visible, context_length: int) -> Tensor:
+    """The mask for SDPA: [queries, context_length + queries]."""
+    queries = len(visible.block_start)
+    keys = torch.arange(context_length + queries, device=visible.block_start.device)
+    return mask_function(visible)(None, None, keys[:queries, None], keys[None, :])
+
+
+def tiled_mask(visible: Visible, context_length: int) -> BlockMask:
+    """The mask for flex_attention, worked out tile by tile. Both lengths are whole tiles."""
+    queries = len(visible.block_start)
+    keys = context_length + queries
+    tile_start = torch.arange(0, keys, TILE, device=visible.block_start.device)
+    context_start, context_end, block_start, block_end = (run.view(-1, TILE) for run in visible)
+
+    def touched(start: Tensor, end: Tensor) -> Tensor:
+        return (start.amin(1, True) < tile_start + TILE) & (end.amax(1, True) > tile_start)
+
+    def covered(start: Tensor, end: Tensor) -> Tensor:
+        return (start.amax(1, True) <= tile_start) & (end.amin(1, True) >= tile_start + TILE)
+
+    full = covered(context_start, context_end)
+    partial = (touched(context_start, context_end) | touched(block_start, block_end)) & ~full
+    return BlockMask.from_kv_blocks(
+        *_count_and_list(partial),
+        *_count_and_list(full),
+        BLOCK_SIZE=TILE,
+        mask_mod=mask_function(visible),
+        seq_lengths=(queries, keys),
+    )
+
+
+def _count_and_list(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    chosen = tiles[None, None].int()
+    return chosen.sum(-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()

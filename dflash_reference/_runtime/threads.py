@@ -1,0 +1,64 @@
+"""Threads that live and die together."""
+
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from .channel import Closed
+
+_log = logging.getLogger(__name__)
+
+# How long a failed run waits for threads that are inside a compile or a long kernel.
+_PATIENCE_SECONDS = 3.0
+
+
+class Crew:
+    """A `with` block that owns threads. The first failure stops them all and leaves the block.
+
+    `wake_all` must make every thread's waits raise `Closed` or `BrokenBarrierError`.
+    """
+
+    def __init__(self, wake_all: Callable[[], None]) -> None:
+        self._wake_all = wake_all
+        self._threads: list[threading.Thread] = []
+        self._failures: list[BaseException] = []
+
+    def start(self, name: str, work: Callable[[], None]) -> None:
+        # From torch 2.12, compiler settings live in context variables, which threads start without.
+        run = contextvars.copy_context().run
+        thread = threading.Thread(target=run, args=(self._run, work), name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            # Appended before anyone is woken, so the first entry is the cause and not an echo.
+            error.add_note(f"Raised in thread {threading.current_thread().name}.")
+            self._failures.append(error)
+            self._wake_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None and not self._failures:
+            for thread in self._threads:
+                thread.join()
+        else:
+            self._stop()
+        if self._failures and (error is None or isinstance(error, Closed)):
+            cause = self._failures[0]
+            raise cause from cause.__cause__
+
+    def _stop(self) -> None:
+        self._wake_all()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if busy := [thread.name for thread in self._threads if thread.is_alive()]:
+            _log.warning("Still busy, and will end after the current call: %s", ", ".join(busy))

@@ -1,0 +1,204 @@
+"""Turn settings into a full plan, with defaults that fit the target and the machine.
+
+Every check that can be made without the target's weights is made here.
+"""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._config import TrainConfig
+from .._data.readers import Conversation
+from .._data.schedule import Schedule
+from .._data.tokenize import Sample, build_samples, token_mask
+from .._devices import resolve_dtype, resolve_roles
+from .._errors import InputError
+from .._model.config import FULL, SLIDING, DrafterConfig
+from .._target import TargetInfo
+
+_log = logging.getLogger(__name__)
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    layers: int
+    taps: int
+    block_size: int
+    anchors: int
+    max_length: int
+    batch_size: int
+    epochs: int
+    learning_rate: float
+
+
+# The GPU recipe is the DFlash paper's; its batch divides evenly among 1, 2, 3, 4 or 6 threads.
+_RECIPES = {
+    "cuda": _Recipe(5, 5, 16, 512, max_length=3072, batch_size=12, epochs=6, learning_rate=6e-4),
+    "cpu": _Recipe(1, 3, 4, 32, max_length=1024, batch_size=4, epochs=1, learning_rate=1e-3),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: TrainConfig
+    target: TargetInfo
+    drafter: DrafterConfig
+    samples: list[Sample]
+    schedule: Schedule
+    target_devices: list[torch.device]
+    drafter_devices: list[torch.device]
+    target_dtype: torch.dtype
+    drafter_dtype: torch.dtype
+    compile_layers: bool
+    anchors: int
+    learning_rate: float
+    loss_decay: float
+    bytes_per_token: int
+    queue_bytes: int
+
+    def describe(self) -> str:
+        drafter = self.drafter
+        return (
+            f"Target: {self.target.name} in {self.target_dtype}, on "
+            f"{', '.join(map(str, self.target_devices))}; taps {list(drafter.target_layer_ids)}\n"
+            f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
+            f"{'compiled' if self.compile_layers else 'eager'} layers in {self.drafter_dtype}, on "
+            f"{', '.join(map(str, self.drafter_devices))}\n"
+            f"Run: {self.schedule.steps} steps of {self.schedule.batch_size} samples, up to "
+            f"{self.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
+        ).replace("in torch.", "in ")
+
+
+def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Plan:
+    target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
+    recipe = _RECIPES[drafter_devices[0].type]
+    batch_size = config.batch_size or max(recipe.batch_size, len(drafter_devices))
+    if batch_size < len(drafter_devices):
+        raise InputError(
+            f"--batch-size {batch_size} leaves some of {len(drafter_devices)} drafter threads idle"
+        )
+
+    target = TargetInfo(config.target)
+    max_length = config.max_length or recipe.max_length
+    max_length = min(max_length, target.position_limit or max_length)
+    samples = build_samples(conversations, target.chat, max_length)
+    drafter = _drafter_config(config, recipe, target, samples)
+    if config.steps is None:
+        length = (config.epochs or recipe.epochs) * len(samples)
+    else:
+        length = config.steps * batch_size
+
+    drafter_dtype = resolve_dtype(config.dtype, drafter_devices[0])
+    states = len(drafter.target_layer_ids) + (config.labels == "target")
+    bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
+    largest = max(map(len, samples)) * bytes_per_token
+    queue_bytes = largest * (batch_size + len(target_devices))
+    if config.queue_gib is not None:
+        queue_bytes = int(config.queue_gib * GIB)
+    if queue_bytes < largest:
+        raise InputError(f"--queue-gib is below the longest sample's {largest / GIB:.3g} GiB")
+
+    on_gpu = drafter_devices[0].type == "cuda"
+    return Plan(
+        config=config,
+        target=target,
+        drafter=drafter,
+        samples=samples,
+        schedule=Schedule(len(samples), length, batch_size, config.seed),
+        target_devices=target_devices,
+        drafter_devices=drafter_devices,
+        target_dtype=resolve_dtype(config.dtype, target_devices[0]),
+        drafter_dtype=drafter_dtype,
+        compile_layers=on_gpu if config.compile is None else config.compile,
+        anchors=config.anchors or recipe.anchors,
+        learning_rate=config.learning_rate or recipe.learning_rate,
+        # A line through the paper's choices: 4 at block size 8, and 7 at 16.
+        loss_decay=config.loss_decay or 1 + 3 * drafter.block_size / 8,
+        bytes_per_token=bytes_per_token,
+        queue_bytes=queue_bytes,
+    )
+
+
+def _drafter_config(
+    config: TrainConfig, recipe: _Recipe, target: TargetInfo, samples: list[Sample]
+) -> DrafterConfig:
+    """Only listed values come from the target: its partial or scaled RoPE must not."""
+    source, depth = target.config, target.config.num_hidden_layers
+    taps = tuple(config.taps or spread_taps(depth, recipe.taps))
+    if not all(0 <= tap < depth - 1 for tap in taps):
+        raise InputError(
+            f"--taps must be from 0 to {depth - 2}: the target has {depth} layers, and the last "
+            "one's output is not available before its norm"
+        )
+    layers = config.layers or min(recipe.layers, max(depth // 4, 1))
+    sliding = layers - 1 if config.sliding_window else 0
+    block_size = config.block_size or recipe.block_size
+    if sliding and config.sliding_window < block_size:
+        raise InputError(f"--sliding-window must be 0, or at least the block size, {block_size}")
+    heads, key_heads, head_dim = attention_shape(source)
+    width = getattr(source, "intermediate_size", None)
+    rope = getattr(source, "rope_parameters", None) or {}
+    return DrafterConfig(
+        hidden_size=source.hidden_size,
+        vocab_size=source.vocab_size,
+        intermediate_size=width if isinstance(width, int) else 3 * source.hidden_size,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        head_dim=head_dim,
+        layer_types=(SLIDING,) * sliding + (FULL,) * (layers - sliding),
+        sliding_window=config.sliding_window if sliding else None,
+        block_size=block_size,
+        mask_token_id=_mask_token(config.mask_token_id, target, samples),
+        target_layer_ids=taps,
+        num_target_layers=depth,
+        rope_theta=float(rope.get("rope_theta", 1e6)),
+        max_position_embeddings=getattr(source, "max_position_embeddings", None) or 32768,
+    )
+
+
+def spread_taps(depth: int, count: int) -> list[int]:
+    """Evenly from layer 1 to the third from last, as z-lab does; fewer in a shallow target."""
+    if depth < 5:
+        return list(range(max(depth - 1, 1)))[-count:]
+    return sorted({round(1 + index * (depth - 4) / (count - 1)) for index in range(count)})
+
+
+def attention_shape(source: Any) -> tuple[int, int, int]:
+    """Query heads, key heads and head size: the target's, if that size suits flex_attention."""
+    heads = getattr(source, "num_attention_heads", None)
+    head_dim = heads and (getattr(source, "head_dim", None) or source.hidden_size // heads)
+    if heads and head_dim in (16, 32, 64, 128):
+        return heads, getattr(source, "num_key_value_heads", None) or heads, head_dim
+    head_dim = 128 if source.hidden_size >= 512 else 16
+    heads = 2 ** (max(source.hidden_size // head_dim, 1).bit_length() - 1)
+    return heads, max(heads // 4, 1), head_dim
+
+
+def _mask_token(chosen: int | None, target: TargetInfo, samples: list[Sample]) -> int:
+    """An existing embedding row that text never uses."""
+    tokenizer, rows = target.tokenizer, target.config.vocab_size
+    if max(sample.ids.max() for sample in samples) >= rows:
+        raise InputError(f"the tokenizer of {target.name} gives ids past its {rows} embedding rows")
+    if chosen is not None:
+        if chosen >= rows:
+            raise InputError(f"--mask-token-id must be below the target's vocabulary size, {rows}")
+        return chosen
+    used = token_mask(samples, rows, answers_only=False)
+    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+    for token in (tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)):
+        if token is not None and token < rows and not used[token] and token not in roles:
+            return int(token)
+    token = int(np.flatnonzero(used == used.min())[-1])
+    _log.warning(
+        "The target has no spare token, so ordinary token %d fills the masked slots. If text may "
+        "contain it, choose another with --mask-token-id.",
+        token,
+    )
+    return token

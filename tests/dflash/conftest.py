@@ -1,0 +1,41 @@
+import functools
+
+import pytest
+
+from dflash_reference import TrainConfig
+
+from . import tiny
+
+
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    return functools.cache(
+        lambda kind="llama": tiny.save_target(kind, tmp_path_factory.mktemp(kind))
+    )
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tiny.write_rows(tmp_path / "data.jsonl", tiny.counting_rows())
+
+
+@pytest.fixture
+def configure(target_folder, data, tmp_path):
+    """Settings for a short CPU run, each with a new output folder."""
+    folders = (tmp_path / f"run-{number}" for number in range(100))
+
+    def configure(kind="llama", **changes):
+        settings = {
+            "target": target_folder(kind),
+            "data": data,
+            "out": next(folders),
+            "steps": 6,
+            "target_devices": ["cpu"],
+            "drafter_devices": ["cpu"],
+            "layers": 2,
+            "sliding_window": 8,
+            "anchors": 8,
+        }
+        return TrainConfig(**{**settings, **changes})
+
+    return configure

@@ -1,0 +1,91 @@
+"""Stored formats. `tests/formats/` holds files of each released version, and never changes."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dflash_reference import InputError, train
+from dflash_reference._export import load_drafter
+from tests.harness import ROOT
+
+from .tiny import read_metrics
+
+VERSION_1 = ROOT / "tests" / "formats" / "v1"
+
+
+def test_a_version_1_drafter_gives_the_output_that_it_gave_then():
+    drafter, target = load_drafter(VERSION_1 / "drafter")
+    stored = load_file(VERSION_1 / "draft.safetensors")
+    block = drafter.draft(drafter.extend_cache([], stored["taps"]), 3, stored["embedding"])
+    torch.testing.assert_close(block, stored["block"], atol=1e-4, rtol=1e-4)
+    assert target == "example/target"
+
+
+def test_a_run_writes_every_field_of_version_1(configure):
+    config = configure("qwen3_5", steps=1)
+    document = json.loads((train(config) / "config.json").read_text())
+    assert document.keys() >= json.loads((VERSION_1 / "drafter" / "config.json").read_text()).keys()
+    assert read_metrics(config.out)[0].keys() >= read_metrics(VERSION_1)[0].keys()
+
+
+def test_the_export_is_in_z_labs_format(configure):
+    folder = train(configure("qwen3_5", steps=0, taps=[2, 0], block_size=5))
+    document = json.loads((folder / "config.json").read_text())
+    assert document["architectures"] == ["DFlashDraftModel"]
+    assert document["dflash_config"] == {
+        "mask_token_id": 258,
+        "target_layer_ids": [2, 0],
+        "block_size": 5,
+    }
+    assert (document["block_size"], document["num_target_layers"]) == (5, 4)
+    assert document["layer_types"] == ["sliding_attention", "full_attention"]
+    assert (document["use_sliding_window"], document["sliding_window"]) == (True, 8)
+    # None of the target's partial or multimodal RoPE.
+    assert document["rope_parameters"] == {
+        "rope_type": "default",
+        "rope_theta": document["rope_theta"],
+    }
+    assert "is_causal" not in document
+
+    per_layer = [f"self_attn.{name}_proj" for name in "qkvo"]
+    per_layer += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+    per_layer += [
+        "self_attn.q_norm",
+        "self_attn.k_norm",
+        "input_layernorm",
+        "post_attention_layernorm",
+    ]
+    names = [
+        "fc",
+        "hidden_norm",
+        "norm",
+        *(f"layers.{i}.{name}" for i in (0, 1) for name in per_layer),
+    ]
+    assert load_file(folder / "model.safetensors").keys() == {f"{name}.weight" for name in names}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"dflash_reference": {"format_version": 99}}, "newer release"),
+        ({"is_causal": False}, "not supported"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "not supported"),
+        ({"dflash_config": {}}, "has no 'target_layer_ids'"),
+        ({"intermediate_size": 9}, "do not fit"),
+    ],
+)
+def test_a_drafter_that_we_would_misread_is_refused(tmp_path, changes, cause):
+    path = shutil.copytree(VERSION_1 / "drafter", tmp_path / "drafter") / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    with pytest.raises(InputError, match=cause):
+        load_drafter(path.parent)
+
+
+def test_torn_weights_are_refused(tmp_path):
+    path = shutil.copytree(VERSION_1 / "drafter", tmp_path / "drafter") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="cannot load the drafter"):
+        load_drafter(path.parent)

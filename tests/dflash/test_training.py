@@ -1,0 +1,226 @@
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+import torch_threadsafe_compile
+from dflash_reference import InputError, train
+from dflash_reference._data.readers import read_conversations
+from dflash_reference._model.drafter import Drafter, initial_weights
+from dflash_reference._runtime import threads
+from dflash_reference._runtime.channel import Channel
+from dflash_reference._target import Target
+from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
+from dflash_reference._training.pipeline import Pipeline
+from dflash_reference._training.plan import make_plan
+from dflash_reference._training.replica import Replica
+from tests.harness import Gate, wait
+
+from .tiny import read_metrics
+
+
+def run(config):
+    weights = load_file(train(config) / "model.safetensors")
+    return [row["loss"] for row in read_metrics(config.out)], weights
+
+
+def plan_for(config):
+    return make_plan(config, read_conversations(config.data, need_answers=True))
+
+
+def after_each_call(monkeypatch, owner, name, hook):
+    original = getattr(owner, name)
+
+    def hooked(*args):
+        result = original(*args)
+        hook(*args)
+        return result
+
+    monkeypatch.setattr(owner, name, hooked)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"labels": "target"}, {"vocabulary": "seen", "dtype": "bfloat16"}]
+)
+def test_the_loss_falls(configure, changes):
+    losses, _ = run(configure(steps=40, learning_rate=0.01, drafter_devices=["cpu"] * 2, **changes))
+    assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
+
+
+@pytest.mark.parametrize("labels", ["data", "target"])
+def test_the_pipeline_equals_a_plain_loop_over_single_blocks(configure, labels):
+    config = configure(
+        steps=3, labels=labels, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 3
+    )
+    losses, weights = run(config)
+
+    plan = plan_for(config)
+    target = plan.target.load(torch.device("cpu"), torch.float32)
+    drafter = Drafter.with_weights(plan.drafter, initial_weights(plan.drafter, config.seed))
+    optimizer = torch.optim.AdamW(drafter.parameters(), weight_decay=0)
+    for step in range(3):
+        terms = []
+        for position in plan.schedule.positions(step):
+            sample = plan.samples[plan.schedule.sample_at(position)]
+            ids = torch.tensor(sample.ids).long()
+            taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
+            next_token = target.model(ids[None]).logits[0].detach().softmax(-1)
+            for anchor in plan.schedule.anchors_at(position, sample, 8).tolist():
+                cache = drafter.extend_cache([], taps[:anchor])
+                logits = target.ends.logits(
+                    drafter.draft(cache, ids[anchor], target.ends.embedding)
+                )
+                for slot in range(1, min(4, len(ids) - anchor)):
+                    label = (
+                        ids[anchor + slot] if labels == "data" else next_token[anchor + slot - 1]
+                    )
+                    weight = torch.e ** (-(slot - 1) / plan.loss_decay)
+                    terms.append((weight, F.cross_entropy(logits[slot], label)))
+        loss = sum(weight * term for weight, term in terms) / sum(weight for weight, _ in terms)
+        assert losses[step] == pytest.approx(loss.item(), rel=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = learning_rate_at(step, 3, plan.learning_rate)
+        optimizer.step()
+    torch.testing.assert_close(weights, drafter.state_dict(), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"target_devices": ["cpu"] * 3, "drafter_devices": ["cpu"] * 2},
+        {"drafter_devices": ["cpu"] * 4},  # the last batch leaves two threads without a sample
+        {"checkpointing": True},
+        {"keep_gib": 1},
+        {"queue_gib": 2.5e-5, "target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 3},
+    ],
+)
+def test_threads_and_memory_settings_do_not_change_the_result(configure, changes):
+    common = {"steps": None, "epochs": 3, "batch_size": 17}
+    losses, weights = run(configure(**common))
+    other_losses, other_weights = run(configure(**common, **changes))
+    assert len(losses) == 3
+    assert other_losses == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(other_weights, weights, atol=5e-5, rtol=0)
+
+
+def test_the_result_depends_on_the_seed_and_not_on_which_thread_is_first(configure, monkeypatch):
+    devices = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2, "batch_size": 2}
+
+    def run_with_leader(leader, seed=0):
+        """The leading drafter finishes its sample of each step before the other gets its own."""
+        finished = [threading.Event() for _ in range(6)]
+        put = Channel.put
+
+        def put_late(channel, position, item):
+            if hasattr(item, "taps") and position % 2 != leader:
+                wait(finished[position // 2])
+            put(channel, position, item)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Channel, "put", put_late)
+            after_each_call(patch, Replica, "accumulate", lambda _, at, __: finished[at // 2].set())
+            return run(configure(seed=seed, **devices))
+
+    first, second = run_with_leader(0), run_with_leader(1)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert run_with_leader(0, seed=1)[0] != first[0]
+
+
+@pytest.mark.parametrize(("keep_gib", "fewest", "most"), [(0, 36, 36), (1, 12, 12), (1e-4, 14, 34)])
+def test_kept_hidden_states_spare_the_target(
+    configure, monkeypatch, caplog, keep_gib, fewest, most
+):
+    calls = []
+    after_each_call(monkeypatch, Target, "hidden_states", lambda _, ids, __: calls.append(len(ids)))
+    config = configure(steps=None, epochs=3, keep_gib=keep_gib)
+    train(config)
+    assert fewest <= len(calls) <= most
+    plan = plan_for(config)
+    kept_tokens = (3 * sum(map(len, plan.samples)) - sum(calls)) / 2
+    assert kept_tokens * plan.bytes_per_token <= keep_gib * 2**30
+    assert ("runs again" in caplog.text) == (keep_gib == 1e-4)
+
+
+def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(configure):
+    pipeline = Pipeline(plan_for(configure(dtype="bfloat16", drafter_devices=["cpu"] * 2)))
+    head = pipeline._targets[0].ends.head.clone()
+    masters = pipeline.run(lambda _: None)
+    states = [state for part in pipeline._optimizer._optimizers for state in part.state.values()]
+    assert len(states) == len(masters)
+    tensors = [*masters.values(), *(tensor for state in states for tensor in state.values())]
+    assert {tensor.dtype for tensor in tensors} == {torch.float32}
+    for replica in pipeline._replicas:
+        assert all(torch.equal(replica.weights[name], masters[name].bfloat16()) for name in masters)
+        assert torch.equal(replica._ends.head, head)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "thread"),
+    [
+        (Target, "hidden_states", "target-1"),
+        (Replica, "accumulate", "drafter-1"),
+        (ShardedOptimizer, "step", "drafter-0"),
+    ],
+)
+def test_a_dead_thread_ends_the_run_with_its_error(configure, monkeypatch, owner, method, thread):
+    def fail(*_):
+        if threading.current_thread().name == thread:
+            raise MemoryError("injected")
+
+    after_each_call(monkeypatch, owner, method, fail)
+    config = configure(steps=10**6, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 2)
+    with pytest.raises(MemoryError, match="injected") as raised:
+        train(config)
+    assert raised.value.__notes__ == [f"Raised in thread {thread}."]
+    assert not [t for t in threading.enumerate() if t.name.startswith(("target-", "drafter-"))]
+    assert not (config.out / "drafter").exists()
+    assert {patch["state"] for patch in torch_threadsafe_compile.status().values()} == {"disabled"}
+
+
+def test_a_failed_run_does_not_wait_for_a_thread_that_is_busy(configure, monkeypatch, caplog):
+    gate = Gate()
+
+    def park_or_fail(*_):
+        if threading.current_thread().name == "drafter-0":
+            gate.park()
+        else:
+            wait(gate.reached)
+            raise MemoryError("injected")
+
+    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0.01)
+    after_each_call(monkeypatch, Replica, "accumulate", park_or_fail)
+    with pytest.raises(MemoryError):
+        train(configure(drafter_devices=["cpu"] * 2))
+    busy = [thread for thread in threading.enumerate() if thread.name == "drafter-0"]
+    gate.open()
+    busy[0].join()
+    assert "Still busy" in caplog.text
+
+
+def test_an_interrupt_stops_every_thread_and_keeps_the_metrics(configure):
+    def interrupt(metrics):
+        if metrics.step == 2:
+            raise KeyboardInterrupt
+
+    config = configure(steps=10**6, drafter_devices=["cpu"] * 2)
+    with pytest.raises(KeyboardInterrupt):
+        train(config, on_step=interrupt)
+    assert [row["step"] for row in read_metrics(config.out)] == [1, 2]
+    assert not [t for t in threading.enumerate() if t.name.startswith(("target-", "drafter-"))]
+
+
+def test_a_diverging_run_says_so(configure):
+    with pytest.raises(FloatingPointError, match="lower --learning-rate"):
+        train(configure(learning_rate=1e30))
+
+
+def test_an_earlier_run_is_never_overwritten(configure):
+    config = configure(steps=1)
+    weights = (train(config) / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="already holds a run"):
+        train(config)
+    assert (config.out / "drafter" / "model.safetensors").read_bytes() == weights

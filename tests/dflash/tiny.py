@@ -1,0 +1,132 @@
+"""Tiny random targets, a byte-level tokenizer and a data set that is easy to learn."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
+from dflash_reference._model.drafter import Drafter, initial_weights
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role[0] }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>a\n{% endif %}"
+)
+VOCABULARY = 264  # 256 bytes, 2 special tokens and spare rows
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,  # large enough for the context to matter
+    "bos_token_id": None,
+    "eos_token_id": 257,
+}
+_HYBRID = {
+    **_TEXT,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+}
+
+TARGETS = {
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**_TEXT, tie_word_embeddings=True)
+    ),
+    "qwen3": lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**_TEXT)),
+    "qwen3_5": lambda: transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_HYBRID)),
+    "qwen3_5_nested": lambda: transformers.Qwen3_5ForConditionalGeneration(
+        transformers.Qwen3_5Config(text_config=_HYBRID, vision_config=_VISION)
+    ),
+    "mistral_sliding": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**_TEXT, sliding_window=8)
+    ),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(
+            vocab_size=VOCABULARY,
+            n_embd=32,
+            n_layer=2,
+            n_head=2,
+            n_positions=96,
+            bos_token_id=256,
+            eos_token_id=257,
+        )
+    ),
+}
+
+
+def make_tokenizer(chat_template=CHAT_TEMPLATE):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<start>", "<end>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=chat_template
+    )
+
+
+def save_target(kind, folder):
+    torch.manual_seed(0)
+    TARGETS[kind]().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def counting_rows(count=12):
+    return [
+        {"question": f"Count {index}", "answer": "one two three " * (1 + index % 3) + "stop"}
+        for index in range(count)
+    ]
+
+
+def read_metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def make_drafter(**changes):
+    config = DrafterConfig(
+        **{
+            "hidden_size": 32,
+            "vocab_size": VOCABULARY,
+            "intermediate_size": 48,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "layer_types": (SLIDING, SLIDING, FULL),
+            "sliding_window": 6,
+            "block_size": 4,
+            "mask_token_id": 258,
+            "target_layer_ids": (0, 2),
+            "num_target_layers": 4,
+            "rope_theta": 1000.0,
+            "max_position_embeddings": 512,
+            **changes,
+        }
+    )
+    # Large, uneven weights, so that a wrong mask or a swapped norm shows in the output.
+    noise = torch.Generator().manual_seed(1)
+    weights = {
+        name: weight + 0.2 * torch.randn(weight.shape, generator=noise)
+        for name, weight in initial_weights(config, 0).items()
+    }
+    return Drafter.with_weights(config, weights)

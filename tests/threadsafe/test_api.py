@@ -1,0 +1,254 @@
+import functools
+import json
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.fx import _symbolic_trace as fx
+
+import torch_threadsafe_compile as library
+from tests.harness import PATIENCE, Gate, beside, run_script, spawn, spawn_until
+from torch_threadsafe_compile._patches import PATCHES
+
+from .support import FX_ERROR, X, fresh, traced_modules
+
+
+def states():
+    return {patch["state"] for patch in library.status().values()}
+
+
+def snapshot():
+    """Everything that a patch could have touched, by identity."""
+    modules = [sys.modules[patch.module] for patch in PATCHES if patch.module in sys.modules]
+    classes = [item for module in modules for item in vars(module).values() if type(item) is type]
+    return {
+        (owner, name): (id(type(owner)), id(value), id(getattr(value, "__code__", None)))
+        for owner in [*modules, *classes, nn.Module]
+        for name, value in vars(owner).items()
+        if callable(value) or "lock" in name or "thread" in name
+    }
+
+
+def test_patches_land_on_import_and_nothing_imports_torch():
+    result = run_script("""
+        import sys
+        import torch_threadsafe_compile as library
+        library.enable(strict=True)
+        assert "torch" not in sys.modules
+        assert {patch["state"] for patch in library.status().values()} == {"pending"}
+        import torch
+        assert library.status()["fx_module_methods"]["state"] == "applied"
+        assert library.status()["compile_turn"]["state"] == "pending"
+        torch.fx.symbolic_trace(torch.nn.ReLU())
+        assert "torch._dynamo" not in sys.modules
+        import torch._dynamo
+        assert library.status()["compile_turn"]["state"] == "applied"
+    """)
+    assert "torch_threadsafe_compile" not in result.stdout + result.stderr
+
+
+def test_a_hook_does_nothing_after_disable():
+    run_script("""
+        import types
+        import torch_threadsafe_compile as library
+        library.enable()
+        library.disable()
+        import torch
+        assert type(torch.fx._symbolic_trace) is types.ModuleType
+        library.enable()
+        assert library.status()["fx_module_methods"]["state"] == "applied"
+    """)
+
+
+def test_the_library_needs_only_wrapt_and_the_trainer_waits_with_torch():
+    run_script("""
+        import sys, threading
+        before = set(sys.modules)
+        import torch_threadsafe_compile
+        added = {name.split(".")[0] for name in set(sys.modules) - before}
+        assert added - sys.stdlib_module_names == {"torch_threadsafe_compile", "wrapt"}, added
+        import dflash_reference
+        assert "torch" not in sys.modules and threading.active_count() == 1
+    """)
+
+
+@fresh
+def test_users_are_counted():
+    assert states() == {"disabled"}
+    library.disable()  # a stray call takes nothing from later users
+    library.enable()
+    library.enable()
+    library.disable()
+    assert "applied" in states()
+    library.disable()
+    assert states() == {"disabled"}
+    assert json.loads(json.dumps(library.status())) == library.status()
+
+
+@fresh
+def test_enabled_nests_decorates_and_survives_exceptions():
+    @library.enabled()
+    def recurse(depth):
+        if depth:
+            with pytest.raises(ZeroDivisionError):
+                recurse(depth - 1)
+        assert "applied" in states()
+        return 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        recurse(2)
+    assert states() == {"disabled"}
+
+
+@fresh
+def test_enabled_may_be_left_in_any_order_by_several_threads():
+    gates = [Gate(), Gate()]
+    users = [spawn_until(gate, library.enabled()(gate.park)) for gate in gates]
+    for gate, user in zip(gates, users, strict=True):
+        assert "applied" in states()
+        gate.open()
+        user.result(PATIENCE)
+    assert states() == {"disabled"}
+
+
+@fresh
+def test_threads_that_keep_entering_and_tracing_leave_torch_as_it_was():
+    traced_modules()
+    before, start = snapshot(), threading.Barrier(4)
+    sys.setswitchinterval(1e-5)
+
+    def work():
+        start.wait()
+        for _ in range(25):
+            with library.enabled(strict=True):
+                assert traced_modules() == ["first", "second"]
+                assert isinstance(nn.Linear(4, 4)(X), torch.Tensor)
+
+    for future in [spawn(work) for _ in range(4)]:
+        future.result(PATIENCE)
+    assert snapshot() == before
+
+
+@fresh
+def test_disable_restores_everything():
+    torch.compile(lambda x: x + 1, backend="aot_eager")(X)
+    before = snapshot()
+    with library.enabled():
+        assert snapshot() != before
+        torch.compile(lambda x: x + 2, backend="aot_eager")(X)
+    assert snapshot() == before
+
+
+@fresh
+def test_disable_keeps_the_wrapper_that_dynamo_added_after_us():
+    original = fx.Tracer.trace
+    with library.enabled():
+        torch.compile(lambda x: x + 1, backend="eager")(X)
+        dynamos = fx.Tracer.trace
+    assert fx.Tracer.trace is dynamos
+    assert dynamos.__wrapped__ is original
+    assert traced_modules() == ["first", "second"]
+
+
+@fresh
+def test_disable_keeps_a_wrapper_that_another_package_put_over_ours():
+    calls = []
+    with library.enabled():
+        ours = fx._new_patcher
+        fx._new_patcher = theirs = functools.wraps(ours)(lambda: (calls.append(1), ours())[1])
+    assert fx._new_patcher is theirs
+    traced_modules(lambda: calls.append(dict(library._TURNS._depths)))
+    assert calls == [1, {}]
+
+
+@fresh
+def test_enable_finds_a_function_that_another_package_has_hidden():
+    trace = fx.Tracer.trace
+    fx.Tracer.trace = lambda *args, **kwargs: trace(*args, **kwargs)
+    library.enable(strict=True)
+    gate = Gate()
+    _, tracing = beside(gate, lambda: traced_modules(gate.park), fx.is_fx_symbolic_tracing)
+    assert tracing is False
+
+
+@fresh
+def test_the_last_disable_waits_for_a_trace_under_way():
+    gate, compiled = Gate(), torch.compile(lambda x: x + 1, backend="eager")
+    compiled(X)
+    before = snapshot()
+    library.enable()
+
+    def park_then_call():
+        gate.park()
+        with pytest.raises(RuntimeError, match=FX_ERROR):
+            compiled(X)
+
+    def disable_then_call():
+        library.disable()
+        assert "under way" in library.status()["fx_module_methods"]["reason"]
+        return compiled(X)
+
+    modules, result = beside(gate, lambda: traced_modules(park_then_call), disable_then_call)
+    assert modules == ["first", "second"]
+    assert torch.equal(result, X + 1)
+    assert states() == {"disabled"}
+    assert snapshot() == before
+
+
+@fresh
+def test_a_trace_that_began_before_enable_ends_cleanly():
+    for meanwhile in (library.enabled()(lambda: None), library.enable):
+        gate, call = Gate(), vars(nn.Module)["__call__"]
+        modules, _ = beside(gate, functools.partial(traced_modules, gate.park), meanwhile)
+        assert modules == ["first", "second"]
+        assert vars(nn.Module)["__call__"] is call
+        assert not fx.is_fx_symbolic_tracing()
+
+
+@fresh
+def test_an_unsupported_patch_touches_nothing_and_warns_once():
+    del fx._PatchedFnSetAttr.revert
+    patch = vars(fx._PatchedFnSetAttr)["patch"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        library.enable()
+        library.disable()
+        library.enable()
+    (warning,) = caught
+    assert warning.category is library.UnsupportedPatchWarning
+    assert warning.filename == __file__
+    assert library.status()["fx_module_methods"] == {
+        "state": "unsupported",
+        "reason": "_PatchedFnSetAttr has no revert",
+    }
+    assert vars(fx._PatchedFnSetAttr)["patch"] is patch
+    assert library.status()["compile_turn"]["state"] == "applied"
+
+
+@fresh
+def test_strict_raises_and_does_not_count():
+    del fx._PatchedFnSetAttr.revert
+    before = snapshot()
+    with pytest.raises(library.UnsupportedPatchError, match="fx_module_methods"):
+        library.enable(strict=True)
+    assert states() == {"disabled"}
+    assert snapshot() == before
+
+
+@fresh
+def test_code_that_differs_from_its_source_is_left_alone():
+    function = fx._maybe_revert_all_patches.__wrapped__
+    function.__code__ = function.__code__.replace(co_consts=(*function.__code__.co_consts, 7))
+    with pytest.raises(library.UnsupportedPatchError, match="differs from its source"):
+        library.enable(strict=True)
+
+
+@fresh
+def test_patches_stand_aside_where_torch_has_the_fix():
+    library.enable(strict=True)
+    for name, fixed_in in {"fx_tracing_flag": "2.14", "compiler_flags": "2.16"}.items():
+        expected = "not needed" if torch.__version__ >= fixed_in else "applied"
+        assert library.status()[name]["state"] == expected

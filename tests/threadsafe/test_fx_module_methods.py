@@ -1,0 +1,59 @@
+import torch
+from torch import nn
+
+import torch_threadsafe_compile as library
+from tests.harness import Gate, beside
+
+from .support import X, backend_calling, check_race, fresh, traced_modules
+
+
+def eager_module_beside_a_trace():
+    gate, module = Gate(), nn.Linear(4, 2)
+    expected = module(X)
+    modules, result = beside(gate, lambda: traced_modules(gate.park), lambda: module(X))
+    assert torch.equal(result, expected)
+    assert modules == ["first", "second"]
+
+
+def test_eager_module_beside_a_trace():
+    check_race(eager_module_beside_a_trace, "fx_module_methods", "not installed as a submodule")
+
+
+class WithGraphBreak(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.linear(x)
+        torch._dynamo.graph_break()
+        return self.linear(x)
+
+
+@fresh
+def test_a_warm_module_neither_recompiles_nor_waits_beside_a_trace():
+    library.enable()
+    gate, compiles, module = Gate(), [], nn.Sequential(WithGraphBreak())
+    compiled = torch.compile(module, backend=backend_calling(lambda: compiles.append(1)))
+    expected, before = compiled(X), len(compiles)
+    waits = []
+    library._TURNS._wait = waits.append
+    _, result = beside(gate, lambda: traced_modules(gate.park), lambda: compiled(X))
+    assert torch.equal(result, expected)
+    assert len(compiles) == before
+    assert set(waits) == {False}  # the trace's own turns, and no compile's
+
+
+@fresh
+def test_a_compile_inside_a_trace_lifts_and_restores_the_patches():
+    library.enable()
+    before = dict(vars(nn.Module))
+    lifted = []
+
+    def pause():
+        with torch.fx._symbolic_trace._maybe_revert_all_patches():
+            lifted.append(vars(nn.Module)["__call__"] is before["__call__"])
+
+    assert traced_modules(pause) == ["first", "second"]
+    assert lifted == [True]
+    assert vars(nn.Module) == before

@@ -1,0 +1,165 @@
+"""The three patches that make traces and compiles take turns, and the turn itself."""
+
+import io
+import logging
+import math
+import os
+import threading
+
+import pytest
+import torch
+from torch.fx.experimental import proxy_tensor
+
+import torch_threadsafe_compile as library
+from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until, wait
+from torch_threadsafe_compile import _turn
+
+from .support import (
+    X,
+    backend_calling,
+    check_race,
+    count_waiting_as_reached,
+    fresh,
+    traced_modules,
+)
+
+
+def first_in_first_out(first, second):
+    """Start `second` while `first` is parked, then let them finish in the order they began."""
+    first_gate, second_gate = Gate(), Gate()
+    first_future = spawn_until(first_gate, first, first_gate.park)
+    count_waiting_as_reached(second_gate)
+    second_future = spawn_until(second_gate, second, second_gate.park)
+    first_gate.open()
+    first_result = first_future.result(PATIENCE)
+    second_gate.open()
+    return first_result, second_future.result(PATIENCE)
+
+
+def trace_with_math(pause):
+    def function(x):
+        pause()
+        return x * math.sqrt(x.size(0))
+
+    return torch.fx.symbolic_trace(function)
+
+
+def overlapping_symbolic_traces():
+    for graph in first_in_first_out(trace_with_math, trace_with_math):
+        assert torch.equal(graph(X), X * math.sqrt(2))
+
+
+def test_overlapping_symbolic_traces():
+    check_race(overlapping_symbolic_traces, "fx_trace_turn", "must be real number, not Proxy")
+
+
+def overlapping_make_fx():
+    def trace(pause):
+        def function(x):
+            pause()
+            return x * 2
+
+        return proxy_tensor.make_fx(function)(X)
+
+    for graph in first_in_first_out(trace, trace):
+        assert torch.equal(graph(X + 1), (X + 1) * 2)
+    assert proxy_tensor._CURRENT_MAKE_FX_TRACER is None, "a finished tracer is still current"
+
+
+def test_overlapping_make_fx():
+    check_race(overlapping_make_fx, "make_fx_turn", "a finished tracer is still current")
+
+
+def compile_beside_a_trace():
+    real_sqrt, seen = math.sqrt, []
+
+    def compile_cold(pause):
+        backend = backend_calling(lambda: (seen.append(math.sqrt), pause()))
+        return torch.compile(lambda x: x * 2**0.5, backend=backend)(X)
+
+    _, result = first_in_first_out(trace_with_math, compile_cold)
+    assert seen == [real_sqrt], "the compile saw the trace's patches"
+    assert torch.equal(result, X * math.sqrt(2))
+
+
+def test_compile_beside_a_trace():
+    check_race(compile_beside_a_trace, "compile_turn", "the compile saw the trace's patches")
+
+
+def backward_in_a_compile_beside_a_first_backward():
+    """The GPU deadlock: a compile needs the autograd thread, which needs the compile lock."""
+    from torch._inductor import compile_fx
+
+    x = torch.ones(4, device="cuda", requires_grad=True)
+    gate, autograd_is_compiling = Gate(), threading.Event()
+    compile_backward = compile_fx.compile_fx_backward
+
+    def announce(*args, **kwargs):
+        autograd_is_compiling.set()
+        return compile_backward(*args, **kwargs)
+
+    compile_fx.compile_fx_backward = announce
+    with torch._inductor.config.patch(force_disable_caches=True, compile_threads=1):
+        loss = torch.compile(lambda x: x.sin().sum())(x)
+    eager_loss = x.cos().sum()
+    backend = backend_calling(lambda: (gate.park(), torch.autograd.grad(eager_loss, x)))
+    compiling = spawn_until(gate, torch.compile(lambda x: x + 1, backend=backend), X)
+    backward = spawn(loss.backward)
+    wait(autograd_is_compiling)
+    gate.open()
+    compiling.result(30)
+    backward.result(PATIENCE)
+    assert torch.allclose(x.grad, x.cos())
+
+
+@pytest.mark.gpu
+def test_backward_in_a_compile_beside_a_first_backward():
+    check_race(backward_in_a_compile_beside_a_first_backward, "compile_turn", "TimeoutError")
+
+
+@fresh
+def test_only_the_turn_runs_without_autograd_threads():
+    library.enable()
+    uses_threads, inside = torch._C._is_multithreading_enabled, []
+    gate = Gate()
+    backend = backend_calling(lambda: (inside.append(uses_threads()), gate.park()))
+
+    def compile_then_read():
+        torch.compile(lambda x: x + 1, backend=backend)(X)
+        return uses_threads()
+
+    afterwards, elsewhere = beside(gate, compile_then_read, uses_threads)
+    assert (inside, afterwards, elsewhere) == ([False], True, True)
+
+
+@fresh
+def test_traced_code_may_wait_for_a_worker_that_traces():
+    library.enable()
+    _turn.STALL_SECONDS = 0.05
+    log = io.StringIO()
+    logging.getLogger("torch_threadsafe_compile").addHandler(logging.StreamHandler(log))
+    inner = []
+
+    def wait_for_workers():
+        inner.append(spawn(traced_modules).result(PATIENCE))
+        inner.append(spawn(torch.compile(lambda x: x + 1, backend="eager"), X).result(PATIENCE))
+
+    assert traced_modules(wait_for_workers) == ["first", "second"]
+    assert inner[0] == ["first", "second"]
+    assert torch.equal(inner[1], X + 1)
+    assert "wait_for_workers" in log.getvalue()
+
+
+@fresh
+def test_a_forked_child_does_not_wait_for_its_parents_trace():
+    library.enable()
+    _turn.STALL_SECONDS = PATIENCE * 10
+    gate = Gate()
+
+    def trace_in_a_child():
+        if (child := os.fork()) == 0:
+            os._exit(traced_modules() != ["first", "second"])
+        return os.waitpid(child, 0)[1]
+
+    _, status = beside(gate, lambda: traced_modules(gate.park), trace_in_a_child)
+    assert status == 0
