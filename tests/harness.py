@@ -11,11 +11,14 @@ import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parent.parent
 PATIENCE = 240  # seconds; only a failing test waits this long
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+# Forking saves importing torch for each test, but CUDA does not survive it.
+_processes = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
 )
 

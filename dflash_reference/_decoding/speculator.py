@@ -39,7 +39,7 @@ class Speculator:
 
     def _propose(self, cache: list[KeysValues], anchor: int) -> Tensor:
         hidden = self._drafter.draft(cache, anchor, self._ends.embedding)
-        return self._ends.logits(hidden[1:]).argmax(-1)
+        return self._ends.greedy_tokens(hidden[1:])
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
         session = TargetSession(self._target, taps=())

@@ -25,6 +25,11 @@ class FrozenEnds:
         """`hidden` must be 2-D: on a CPU, a sliced 3-D input makes this 20 times slower."""
         return F.linear(hidden, self.head, self.head_bias)
 
+    def greedy_tokens(self, hidden: Tensor) -> Tensor:
+        """For a block's few rows, this order of factors is four times faster on a CPU in fp32."""
+        logits = self.head @ hidden.T
+        return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
+
     def to(self, device: torch.device, dtype: torch.dtype) -> "FrozenEnds":
         embedding = self.embedding.to(device, dtype)
         head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)

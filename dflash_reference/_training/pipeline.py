@@ -99,6 +99,13 @@ def _load_targets(plan: Plan) -> list[Target]:
         else:
             first_on[device] = plan.target.load(device, plan.target_dtype)
             targets.append(first_on[device])
+    # Libraries that load on first use are not all safe to race for. CUDA's linear algebra, which
+    # GatedDeltaNet's reference code needs, raises "lazy wrapper should be called at most once".
+    for device, target in first_on.items():
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                ids = torch.from_numpy(plan.samples[0].ids).long()
+                target.hidden_states(ids, plan.drafter.target_layer_ids)
     return targets
 
 

@@ -35,6 +35,9 @@ def configure(target_folder, data, tmp_path):
             "layers": 2,
             "sliding_window": 8,
             "anchors": 8,
+            "block_size": 4,
+            "batch_size": 4,
+            "learning_rate": 1e-3,
         }
         return TrainConfig(**{**settings, **changes})
 

@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 import wrapt
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import torch_threadsafe_compile
 from dflash_reference import evaluate, train
@@ -60,9 +61,9 @@ def test_compiled_threads_match_one_eager_thread(configure, two_shapes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile_layers", [True, False])
 def test_gpu_threads_match_one_cpu_thread(configure, two_shapes, compile_layers):
-    on_cpu = configure("qwen3", data=two_shapes)
+    on_cpu = configure("qwen3_5", data=two_shapes)
     on_gpu = configure(
-        "qwen3",
+        "qwen3_5",
         data=two_shapes,
         dtype="float32",
         compile=compile_layers,
@@ -86,6 +87,8 @@ def train_beside_a_parked_compile(config, with_library):
     """
     if not with_library:
         torch_threadsafe_compile.enable = lambda: None
+        with torch._subclasses.FakeTensorMode():  # keeps an unrelated crash of torch 2.11 out
+            pass
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # traces as Inductor does
     Schedule.sample_at = lambda _, position: position
     tracing, first_target = Gate(), Gate()
@@ -93,7 +96,8 @@ def train_beside_a_parked_compile(config, with_library):
     here = threading.local()
 
     def hold_the_trace(create_node, _tracer, args, kwargs):
-        if getattr(here, "position", None) == 2 and not tracing.reached.is_set():
+        in_second_shape = getattr(here, "position", None) == 2
+        if in_second_shape and get_proxy_mode() and not tracing.reached.is_set():
             tracing.reached.set()
             for event in finished:
                 wait(event)

@@ -16,6 +16,15 @@ def test_slots_predict_their_own_position_with_decaying_weight():
     assert scored.weights.tolist() == pytest.approx([1, math.exp(-0.5), 1, math.exp(-1), 1])
 
 
+def test_greedy_tokens_are_the_argmax_of_the_logits():
+    torch.manual_seed(0)
+    hidden, ends = (
+        torch.randn(20, 8),
+        FrozenEnds(torch.empty(0), torch.randn(50, 8), torch.randn(50)),
+    )
+    assert torch.equal(ends.greedy_tokens(hidden), ends.logits(hidden).argmax(-1))
+
+
 @pytest.mark.parametrize("soft", [False, True])
 def test_chunked_loss_and_gradient_equal_plain_cross_entropy(soft, monkeypatch):
     monkeypatch.setattr(loss, "_LOGITS_PER_CHUNK", 4 * 50)

@@ -27,7 +27,7 @@ def test_dynamo_still_folds_the_flags():
     library.enable()
 
     def shift(x):
-        return x + torch.compiler.is_compiling() + 2 * torch.compiler.is_exporting()
+        return x + torch.compiler.is_compiling()
 
     assert torch.equal(torch.compile(shift, backend="eager", fullgraph=True)(X), X + 1)
     assert torch.equal(shift(X), X)

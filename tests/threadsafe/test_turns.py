@@ -54,13 +54,17 @@ def test_overlapping_symbolic_traces():
 
 
 def overlapping_make_fx():
+    here, dispatch_trace = threading.local(), proxy_tensor.dispatch_trace
+
+    def pause_after_the_set_up(*args, **kwargs):
+        here.pause()
+        return dispatch_trace(*args, **kwargs)
+
     def trace(pause):
-        def function(x):
-            pause()
-            return x * 2
+        here.pause = pause
+        return proxy_tensor.make_fx(lambda x: x * 2)(X)
 
-        return proxy_tensor.make_fx(function)(X)
-
+    proxy_tensor.dispatch_trace = pause_after_the_set_up
     for graph in first_in_first_out(trace, trace):
         assert torch.equal(graph(X + 1), (X + 1) * 2)
     assert proxy_tensor._CURRENT_MAKE_FX_TRACER is None, "a finished tracer is still current"
@@ -70,20 +74,20 @@ def test_overlapping_make_fx():
     check_race(overlapping_make_fx, "make_fx_turn", "a finished tracer is still current")
 
 
-def compile_beside_a_trace():
+def trace_beside_a_compile():
     real_sqrt, seen = math.sqrt, []
 
     def compile_cold(pause):
-        backend = backend_calling(lambda: (seen.append(math.sqrt), pause()))
+        backend = backend_calling(lambda: (pause(), seen.append(math.sqrt)))
         return torch.compile(lambda x: x * 2**0.5, backend=backend)(X)
 
-    _, result = first_in_first_out(trace_with_math, compile_cold)
+    result, _ = first_in_first_out(compile_cold, trace_with_math)
     assert seen == [real_sqrt], "the compile saw the trace's patches"
     assert torch.equal(result, X * math.sqrt(2))
 
 
-def test_compile_beside_a_trace():
-    check_race(compile_beside_a_trace, "compile_turn", "the compile saw the trace's patches")
+def test_trace_beside_a_compile():
+    check_race(trace_beside_a_compile, "compile_turn", "the compile saw the trace's patches")
 
 
 def backward_in_a_compile_beside_a_first_backward():

@@ -4,6 +4,7 @@ from . import (
     compile_turn,
     compiler_flags,
     dispatch_mode_flags,
+    fake_cuda_guard,
     fx_module_methods,
     fx_trace_turn,
     fx_tracing_flag,
@@ -20,5 +21,6 @@ PATCHES = (
     fx_module_methods.PATCH,
     compiler_flags.PATCH,
     dispatch_mode_flags.PATCH,
+    fake_cuda_guard.PATCH,
     triton_autotuner.PATCH,
 )

@@ -1,0 +1,46 @@
+"""The stand-in CUDA device guard of a CUDA build on a machine without a GPU (torch 2.11).
+
+The first `FakeTensorMode` installs it for the whole process, but keeps it in its own thread's
+storage. Once that thread has ended, the next compile or backward pass is a segmentation fault.
+"""
+
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._edits import WrapFunction
+from .._patch import Edit, NotNeeded, Patch
+
+_lock, _installed = threading.Lock(), threading.Event()
+
+
+def _install_for_good(install: Callable[[], None], _self: None, _args: Any, _kwargs: Any) -> None:
+    def install_and_stay() -> None:
+        try:
+            install()
+        finally:
+            _installed.set()
+        threading.Event().wait()
+
+    with _lock:
+        if _installed.is_set():
+            return
+        if threading.current_thread() is threading.main_thread():
+            install()
+            _installed.set()
+        else:
+            threading.Thread(target=install_and_stay, name="fake-cuda-guard", daemon=True).start()
+            _installed.wait()
+
+
+def _plan(torch: ModuleType) -> list[Edit]:
+    # The fault and its fix are in C++, so only the version tells them apart.
+    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 12):
+        raise NotNeeded("this torch's stand-in outlives its thread")
+    if torch.version.cuda is None:
+        raise NotNeeded("this is not a CUDA build")
+    return [WrapFunction(torch._C, "_ensureCUDADeviceGuardSet", _install_for_good)]
+
+
+PATCH = Patch("fake_cuda_guard", "torch", _plan)
