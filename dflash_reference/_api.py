@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None 
 
     Bad input raises `InputError`. If a thread fails, the others stop and its error is raised here.
     """
-    out = Path(config.out).expanduser()
+    out = Path(os.path.expanduser(config.out))
     check_unused(out)
     conversations = read_conversations(config.data, need_answers=True)
 

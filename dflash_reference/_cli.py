@@ -106,7 +106,7 @@ def _demo(data: str | Path, out: Path | None, target: str, seed: int) -> None:
     if out is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
         out = next(folder for name in names if not (folder := Path("runs", name)).exists())
-    out = out.expanduser()
+    out = Path(os.path.expanduser(out))
     check_unused(out)
     conversations = read_conversations(data, need_answers=False)
 

@@ -20,7 +20,7 @@ from ._target import Target, TargetInfo
 
 _log = logging.getLogger(__name__)
 
-_HELD_OUT = 8
+_HELD_OUT = 6
 _ANSWER_TOKENS = 80
 _ANSWER_BATCH = 128
 _MAX_PROMPT_TOKENS = 512
@@ -35,8 +35,8 @@ class _Size:
     epochs: int
 
 
-_WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=640, epochs=10)
-_WITHOUT = _Size("float32", prompts=256, epochs=10)
+_WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=384, epochs=7)
+_WITHOUT = _Size("float32", prompts=192, epochs=6)
 
 
 def run_demo(
@@ -86,7 +86,7 @@ def run_demo(
         learning_rate=1e-3,
         layers=1,
         block_size=4,
-        anchors=32,
+        anchors=64,
         labels="target",
         vocabulary="seen",
         keep_gib=2.0,

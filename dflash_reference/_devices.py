@@ -26,14 +26,19 @@ def resolve_device(name: str | None) -> torch.device:
 def resolve_roles(
     target_names: Sequence[str] | None, drafter_names: Sequence[str] | None
 ) -> tuple[list[torch.device], list[torch.device]]:
-    """Return the target's and the drafter's devices. By default 3 GPUs in 8 train the drafter."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    names = gpus if torch.cuda.is_available() else ["cpu"]
-    split = len(names) - max(1, round(len(names) * 3 / 8))
-    return (
-        _resolve_role("--target-devices", target_names or names[: max(split, 1)]),
-        _resolve_role("--drafter-devices", drafter_names or names[split:]),
-    )
+    """Return the target's and the drafter's devices.
+
+    A role that lists none gets the GPUs that the other leaves, and shares only if none is left.
+    If neither does, 3 GPUs in 8 train the drafter.
+    """
+    targets = _resolve_role("--target-devices", target_names or ())
+    drafters = _resolve_role("--drafter-devices", drafter_names or ())
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+    if not targets and not drafters:
+        drafters = present[-max(round(len(present) * 3 / 8), 1) :]
+    free = [device for device in present if device not in targets + drafters] or present[:1]
+    return targets or free, drafters or free
 
 
 def _resolve_role(flag: str, names: Sequence[str]) -> list[torch.device]:
@@ -51,6 +56,17 @@ def resolve_dtype(name: DType | None, device: torch.device) -> torch.dtype:
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
+def check_cpu_compiler() -> None:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        raise InputError(
+            "--compile on the CPU needs a C++ compiler: install g++, or set CXX"
+        ) from None
 
 
 def make_current(device: torch.device) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ._errors import InputError, first_line
+from ._errors import InputError, one_line
 from ._model.config import FULL, SLIDING, DrafterConfig
 from ._model.drafter import Drafter
 
@@ -44,14 +46,16 @@ def save_drafter(
     (partial / "config.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     tensors = {name: weight.detach().to("cpu", dtype) for name, weight in weights.items()}
     save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
+    # safetensors makes its file private, which would lock out a server run by another user.
+    shutil.copymode(partial / "config.json", partial / "model.safetensors")
     partial.rename(folder)
 
 
 def load_drafter(folder: str | Path) -> tuple[Drafter, str | None]:
     """Return the drafter, on the CPU, and the name of its target if it records one."""
-    folder = Path(folder).expanduser()
-    if not (folder / "config.json").is_file():
-        hint = f": try {folder / 'drafter'}" if (folder / "drafter").is_dir() else ""
+    folder = Path(os.path.expanduser(folder))
+    if not os.path.isfile(folder / "config.json"):
+        hint = f": try {folder / 'drafter'}" if os.path.isdir(folder / "drafter") else ""
         raise InputError(f"{folder} is not a drafter folder, as it has no config.json{hint}")
     try:
         document = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
@@ -63,18 +67,20 @@ def load_drafter(folder: str | Path) -> tuple[Drafter, str | None]:
     except KeyError as error:
         raise InputError(f"{folder} is not a DFlash drafter: config.json has no {error}") from None
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
-        raise InputError(f"cannot load the drafter in {folder}: {first_line(error)}") from None
+        raise InputError(f"cannot load the drafter in {folder}: {one_line(error)}") from None
     try:
         return Drafter.with_weights(config, weights), ours.get("target")
     except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()[:200]
-        raise InputError(f"the weights in {folder} do not fit its config.json: {cause}") from None
+        raise InputError(
+            f"the weights in {folder} do not fit its config.json: {one_line(error)}"
+        ) from None
 
 
 def _parse_config(document: dict[str, Any]) -> DrafterConfig:
-    rope = document.get("rope_parameters") or document.get("rope_scaling") or {}
+    rope = {**(document.get("rope_parameters") or {}), **(document.get("rope_scaling") or {})}
     flat = {**document, **document["dflash_config"], **rope}
-    if flat.get("rope_type", "default") != "default" or flat.get("is_causal") is not None:
+    scaled = {rope.get("rope_type"), rope.get("type")} - {None, "default"}
+    if scaled or flat.get("is_causal") is not None:
         raise ValueError("scaled RoPE and is_causal are not supported")
     flat["layer_types"] = tuple(flat.get("layer_types") or [FULL] * flat["num_hidden_layers"])
     flat["target_layer_ids"] = tuple(flat["target_layer_ids"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -40,7 +41,9 @@ class Evaluation:
 def check_unused(out: Path) -> None:
     """Refuse a folder that holds an earlier run's results."""
     metrics = out / METRICS_FILE
-    if (out / DRAFTER_FOLDER).exists() or (metrics.is_file() and metrics.stat().st_size):
+    if os.path.lexists(out / DRAFTER_FOLDER) or (
+        os.path.isfile(metrics) and metrics.stat().st_size
+    ):
         raise InputError(f"{out} already holds a run: choose another --out, or delete it")
 
 

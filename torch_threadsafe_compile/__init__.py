@@ -50,7 +50,7 @@ def enabled(*, strict: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        disable()
+        _REGISTRY.remove_user(strict)
 
 
 def status() -> dict[str, PatchStatus]:

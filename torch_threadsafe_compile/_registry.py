@@ -34,7 +34,7 @@ class Registry:
         self._patches = patches
         self._lock = threading.RLock()
         self._users = 0
-        self._strict = False
+        self._strict_users = 0
         self._hooked: set[str] = set()
         self._imported: dict[str, ModuleType] = {}
         self._outcomes: dict[str, PatchStatus] = {}
@@ -51,14 +51,13 @@ class Registry:
             except BaseException:
                 self.remove_user()
                 raise
-            self._strict |= strict
+            self._strict_users += strict
 
-    def remove_user(self) -> None:
+    def remove_user(self, strict: bool = False) -> None:
         with self._lock:
             self._users = max(self._users - 1, 0)
-            if not self._users:
-                self._strict = False
-                self.remove_unused()
+            self._strict_users = max(min(self._strict_users - strict, self._users), 0)
+            self.remove_unused()
 
     def remove_unused(self) -> None:
         """Undo everything if nobody wants it. A trace under way calls this again as it ends."""
@@ -67,6 +66,8 @@ class Registry:
                 TURNS.run_if_idle(self._undo)
 
     def status(self) -> dict[str, PatchStatus]:
+        if self._users:
+            self._watch_imports()
         with self._lock:
             return {patch.name: self._status_of(patch) for patch in self._patches}
 
@@ -82,21 +83,21 @@ class Registry:
 
     def _watch_imports(self) -> None:
         for name in dict.fromkeys(patch.module for patch in self._patches):
-            if name in self._hooked:
-                continue
-            if name in sys.modules:
-                # wrapt would fire at once, even if another thread is half way through the module.
-                importlib.import_module(name)
-            # A hook cannot be withdrawn, so there is one for good. A race adds a harmless twin.
-            wrapt.register_post_import_hook(self._on_import, name)
-            self._hooked.add(name)
+            if name in sys.modules and name not in self._imported:
+                # Waits if another thread is half way through the module, which a hook would not.
+                # It also catches an import that had begun, unseen, when the hook was set.
+                self._on_import(importlib.import_module(name))
+            if name not in self._hooked and name not in self._imported:
+                # A hook cannot be withdrawn, so there is one for good. A twin would be harmless.
+                wrapt.register_post_import_hook(self._on_import, name)
+                self._hooked.add(name)
 
     def _on_import(self, module: ModuleType) -> None:
         with self._lock:
             self._imported[module.__name__] = module
             if self._users:
                 self._apply_ready()
-                self._report(self._strict)
+                self._report(self._strict_users > 0)
 
     def _apply_ready(self) -> None:
         for patch in self._patches:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ def read_conversations(path: str | Path, *, need_answers: bool) -> Iterator[Conv
 
 
 def _conversations(path: str | Path, need_answers: bool) -> Iterator[Conversation]:
-    for number, line in enumerate(_lines(Path(path).expanduser()), start=1):
+    for number, line in enumerate(_lines(Path(os.path.expanduser(path))), start=1):
         if line.isspace() and len(line) <= MAX_ROW_CHARACTERS:
             continue
         source = f"{path}, line {number}"
@@ -75,10 +76,12 @@ def _parse_row(line: str) -> list[Message]:
     if len(line) > MAX_ROW_CHARACTERS:
         raise InputError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters")
     try:
-        row = _fold_keys(json.loads(line), "each line")
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = getattr(error, "msg", "nested too deeply")
+        # Table exports write NaN for an empty cell.
+        parsed = json.loads(line, parse_constant=lambda _: None)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "a number too long, or nesting too deep")
         raise InputError(f"not valid JSON ({cause}): expected one JSON object per line") from None
+    row = _fold_keys(parsed, "each line")
     if "messages" not in row:
         return _pair_to_messages(row)
     if not isinstance(row["messages"], list) or not row["messages"]:

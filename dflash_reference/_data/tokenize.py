@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 import numpy.typing as npt
 
-from .._errors import InputError, first_line
+from .._errors import InputError, one_line
 from .readers import Conversation, Message
 
 _log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class ChatFormat:
                 )
             )
         except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"{source}: the chat template failed: {first_line(error)}") from None
+            raise InputError(f"{source}: the chat template failed: {one_line(error)}") from None
 
     def _encode_prompt(self, text: str) -> list[int]:
         # A template writes its own special tokens.

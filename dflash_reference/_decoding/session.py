@@ -4,10 +4,26 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from .._errors import InputError
 from .._target import Target
+
+
+def check_block_verification(target: Target) -> None:
+    """Refuse a target that cannot run several tokens after its cache. Mamba's forget the cache."""
+    ids, taps = list(range(12)), [target.info.config.num_hidden_layers - 2]
+    _, _, cache = target.advance(ids[:8], None, taps, last_only=True)
+    _, block, _ = target.advance(ids[8:], cache, taps, last_only=True)
+    whole = target.hidden_states(torch.tensor(ids), taps)[0][8:].float()
+    tolerance = 0.01 if block.dtype == torch.float32 else 0.2
+    if (block - whole).norm() > tolerance * whole.norm():
+        raise InputError(
+            f"{target.info.name} cannot verify drafts: in this transformers, several tokens run "
+            "after its cache give other results than one whole pass"
+        )
 
 
 class TargetSession:

@@ -13,7 +13,7 @@ from .._export import load_drafter
 from .._model.drafter import Drafter
 from .._model.layers import KeysValues
 from .._target import Target, TargetInfo
-from .session import TargetSession
+from .session import TargetSession, check_block_verification
 
 
 class Speculator:
@@ -88,4 +88,6 @@ def load_speculator(
         )
     prompts = [info.prompt_ids(conversation, max_new_tokens) for conversation in conversations]
     make_current(device)
-    return Speculator(info.load(device, dtype), drafter.to(device, dtype)), prompts
+    target = info.load(device, dtype)
+    check_block_verification(target)
+    return Speculator(target, drafter.to(device, dtype)), prompts

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -22,6 +22,20 @@ class DrafterConfig:
     rope_theta: float
     max_position_embeddings: int
     rms_norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type in (int, float) and not (
+                isinstance(value, field.type | int) and value >= 0
+            ):
+                raise ValueError(f"{field.name} cannot be {value!r}")
+        if self.mask_token_id >= self.vocab_size:
+            raise ValueError(f"mask_token_id {self.mask_token_id} is not in the vocabulary")
+        if not set(self.target_layer_ids) <= set(range(self.num_target_layers - 1)):
+            raise ValueError("target_layer_ids must be layers of the target, before its last")
+        if not set(self.layer_types) <= {FULL, SLIDING if self.sliding_window else FULL}:
+            raise ValueError(f"layer_types must be {FULL}, or {SLIDING} with a sliding_window")
 
     @property
     def windows(self) -> list[int | None]:

@@ -92,20 +92,15 @@ class Pipeline:
 def _load_targets(plan: Plan) -> list[Target]:
     """One copy of the weights for each device. Loading changes globals, so it is done in turn."""
     first_on: dict[torch.device, Target] = {}
-    targets = []
+    targets, longest = [], max(map(len, plan.samples))
     for device in plan.target_devices:
         if device in first_on:
             targets.append(first_on[device].twin())
         else:
-            first_on[device] = plan.target.load(device, plan.target_dtype)
+            # Kernels are tuned on their first call, so that should be of a real length.
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                first_on[device] = plan.target.load(device, plan.target_dtype, longest)
             targets.append(first_on[device])
-    # Libraries that load on first use are not all safe to race for. CUDA's linear algebra, which
-    # GatedDeltaNet's reference code needs, raises "lazy wrapper should be called at most once".
-    for device, target in first_on.items():
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                ids = torch.from_numpy(plan.samples[0].ids).long()
-                target.hidden_states(ids, plan.drafter.target_layer_ids)
     return targets
 
 

@@ -15,7 +15,7 @@ from .._config import TrainConfig
 from .._data.readers import Conversation
 from .._data.schedule import Schedule
 from .._data.tokenize import Sample, build_samples, token_mask
-from .._devices import resolve_dtype, resolve_roles
+from .._devices import check_cpu_compiler, resolve_dtype, resolve_roles
 from .._errors import InputError
 from .._model.config import FULL, SLIDING, DrafterConfig
 from .._target import TargetInfo
@@ -77,7 +77,9 @@ class Plan:
 
 def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Plan:
     target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
-    recipe = _RECIPES[drafter_devices[0].type]
+    recipe, on_gpu = _RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
+    if config.compile and not on_gpu:
+        check_cpu_compiler()
     batch_size = config.batch_size or max(recipe.batch_size, len(drafter_devices))
     if batch_size < len(drafter_devices):
         raise InputError(
@@ -104,7 +106,6 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     if queue_bytes < largest:
         raise InputError(f"--queue-gib is below the longest sample's {largest / GIB:.3g} GiB")
 
-    on_gpu = drafter_devices[0].type == "cuda"
     return Plan(
         config=config,
         target=target,

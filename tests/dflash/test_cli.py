@@ -1,8 +1,9 @@
 import json
 
 import pytest
+import torch._inductor.config
 
-from dflash_reference import _demo
+from dflash_reference import InputError, _demo, train
 from dflash_reference._cli import run
 from dflash_reference._target import TargetInfo
 from tests.harness import run_python
@@ -49,6 +50,8 @@ def test_train_generate_and_eval_as_a_user_runs_them(target_folder, data, tmp_pa
         ("--learning-rate nan", "finite"),
         ("--labels soft", "invalid choice"),
         ("--data nowhere.jsonl", "cannot read nowhere.jsonl"),
+        ("--data ~nobody-at-all/x", "cannot read"),
+        pytest.param("--out " + "x" * 300, "cannot write", id="long-out"),
         ("--data .", "cannot read ."),
         ("--target ./nowhere", "does not exist"),
         ("--target .", "cannot load the target"),
@@ -94,6 +97,14 @@ def test_bad_input_to_the_other_commands(capsys, arguments, cause):
     assert run(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_missing_cpp_compiler_is_named(configure):
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(InputError, match="CXX"),
+    ):
+        train(configure(compile=True))
 
 
 def test_a_missing_extra_is_named(data, tmp_path):

@@ -47,6 +47,8 @@ def test_rows_as_people_save_them(tmp_path, row, layout):
         ('["a", "b"]', "must be a JSON object"),
         ('{"text": "a"}', "found keys"),
         ('{"question": "a"}', "no answer"),
+        ('{"question": "a", "answer": NaN}', "no answer"),
+        pytest.param('{"id": ' + "1" * 5000 + "}", "number too long", id="digits"),
         ('{"question": "a", "prompt": "b", "answer": "c"}', "both question and prompt"),
         ('{"question": "a", "Question": "b", "answer": "c"}', "letter case"),
         ('{"question": "a", "answer": {"x": 1}}', "answer must be text"),

@@ -97,3 +97,8 @@ def test_a_wrong_target_or_an_overlong_request_is_refused(configure, target_fold
         generate(drafter, "Hello", target=target_folder("llama"))
     with pytest.raises(InputError, match="96 positions"):
         generate(drafter, "Hello", max_new_tokens=90)
+
+
+def test_a_target_that_forgets_its_cache_in_a_block_is_refused(configure, data):
+    with pytest.raises(InputError, match="cannot verify drafts"):
+        evaluate(train(configure("mamba", steps=0)), data, limit=1)

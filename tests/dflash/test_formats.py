@@ -49,6 +49,7 @@ def test_the_export_is_in_z_labs_format(configure):
         "rope_theta": document["rope_theta"],
     }
     assert "is_causal" not in document
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
     per_layer = [f"self_attn.{name}_proj" for name in "qkvo"]
     per_layer += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -74,6 +75,11 @@ def test_the_export_is_in_z_labs_format(configure):
         ({"is_causal": False}, "not supported"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "not supported"),
         ({"dflash_config": {}}, "has no 'target_layer_ids'"),
+        ({"rope_scaling": {"type": "yarn"}}, "not supported"),
+        ({"head_dim": None}, "head_dim cannot be None"),
+        ({"sliding_window": None}, "with a sliding_window"),
+        ({"dflash_config": {"mask_token_id": 99, "target_layer_ids": [0, 2]}}, "vocabulary"),
+        ({"dflash_config": {"mask_token_id": 9, "target_layer_ids": [0, 9]}}, "before its last"),
         ({"intermediate_size": 9}, "do not fit"),
     ],
 )

@@ -7,16 +7,17 @@ from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError
 from dflash_reference._data.readers import read_conversations
+from dflash_reference._devices import resolve_roles
 from dflash_reference._target import TargetInfo
 from dflash_reference._training.plan import attention_shape, make_plan, spread_taps
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5", "qwen3_5_nested"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5", "qwen3_5_nested", "mamba"])
 def test_tap_i_is_what_leaves_layer_i(target_folder, kind):
     target, outputs = TargetInfo(target_folder(kind)).load(CPU, torch.float32), []
-    for layer in target.model.model.layers:
+    for layer in target.model.base_model.layers:
         layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output[0]))
     ids = torch.arange(9)
     taps, final = target.hidden_states(ids, [2, 0])
@@ -44,6 +45,37 @@ def test_a_folder_without_a_tokenizer_is_refused(target_folder, tmp_path):
     ignore = shutil.ignore_patterns("tokenizer*")
     with pytest.raises(InputError, match="tokenizer"):
         TargetInfo(shutil.copytree(target_folder("qwen3"), tmp_path / "target", ignore=ignore))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("config.json", '"hidden_size": 32', '"hidden_size": "32"'),
+        ("config.json", '"intermediate_size": 64', '"intermediate_size": 65'),
+        ("tokenizer.json", '"BPE"', '"other"'),
+    ],
+)
+def test_a_broken_target_gets_one_line(target_folder, tmp_path, file, old, new):
+    path = shutil.copytree(target_folder(), tmp_path / "target") / file
+    path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    with pytest.raises(InputError, match=r"\Acannot load the target .*\Z"):
+        TargetInfo(path.parent).load(CPU, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "listed", "expected"),
+    [
+        (8, (None, None), ([0, 1, 2, 3, 4], [5, 6, 7])),
+        (1, (None, None), ([0], [0])),
+        (4, (None, ["cuda:0", "cuda:0"]), ([1, 2, 3], [0, 0])),
+        (3, (["cuda:0", "cuda:2"], None), ([0, 2], [1])),
+        (1, (["cuda"], None), ([0], [0])),
+    ],
+)
+def test_default_devices_avoid_the_listed_ones(monkeypatch, gpus, listed, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert tuple([device.index for device in role] for role in resolve_roles(*listed)) == expected
 
 
 def test_defaults_for_the_27b_are_those_of_its_published_drafter():

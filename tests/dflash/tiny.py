@@ -69,6 +69,11 @@ TARGETS = {
 }
 
 
+def _mamba():
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}
+    return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes, initializer_range=0.5))
+
+
 def make_tokenizer(chat_template=CHAT_TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
@@ -82,7 +87,7 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def save_target(kind, folder):
     torch.manual_seed(0)
-    TARGETS[kind]().save_pretrained(folder)
+    {**TARGETS, "mamba": _mamba}[kind]().save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -1,7 +1,9 @@
 import functools
+import importlib
 import json
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -11,7 +13,9 @@ from torch.fx import _symbolic_trace as fx
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, run_script, spawn, spawn_until
+from torch_threadsafe_compile._patch import Patch, Unsupported
 from torch_threadsafe_compile._patches import PATCHES
+from torch_threadsafe_compile._registry import Registry
 
 from .support import FX_ERROR, X, fresh, traced_modules
 
@@ -236,6 +240,30 @@ def test_strict_raises_and_does_not_count():
         library.enable(strict=True)
     assert states() == {"disabled"}
     assert snapshot() == before
+
+
+@fresh
+def test_strict_covers_later_imports_only_while_its_user_lasts():
+    def refuse(_module):
+        raise Unsupported("too new")
+
+    registry = Registry([Patch("first", "colorsys", refuse), Patch("second", "wave", refuse)])
+    library._REGISTRY = registry
+    for name in ("colorsys", "wave"):
+        sys.modules.pop(name, None)
+    library.enable()
+    with library.enabled(strict=True), pytest.raises(library.UnsupportedPatchError, match="first"):
+        importlib.import_module("colorsys")
+    with pytest.warns(library.UnsupportedPatchWarning, match="too new"):
+        importlib.import_module("wave")
+
+
+@fresh
+def test_a_module_that_slipped_past_its_hook_is_patched_on_the_next_call():
+    library._REGISTRY = Registry([Patch("late", "slipped", lambda _module: [])])
+    library.enable()
+    sys.modules["slipped"] = types.ModuleType("slipped")
+    assert states() == {"applied"}
 
 
 @fresh

@@ -1,4 +1,4 @@
-"""The three patches that make traces and compiles take turns, and the turn itself."""
+"""The patches that make traces and compiles take turns, and the turn itself."""
 
 import io
 import logging
@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import torch
+import torch.export._trace
 from torch.fx.experimental import proxy_tensor
 
 import torch_threadsafe_compile as library
@@ -15,6 +16,7 @@ from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until, wait
 from torch_threadsafe_compile import _turn
 
 from .support import (
+    Pausing,
     X,
     backend_calling,
     check_race,
@@ -72,6 +74,44 @@ def overlapping_make_fx():
 
 def test_overlapping_make_fx():
     check_race(overlapping_make_fx, "make_fx_turn", "a finished tracer is still current")
+
+
+def overlapping_exports():
+    here, make_fake_inputs = threading.local(), torch.export._trace.make_fake_inputs
+
+    def pause_before_tracing(*args, **kwargs):
+        here.pause()
+        return make_fake_inputs(*args, **kwargs)
+
+    def export(pause):
+        here.pause = pause
+        return torch.export.export(Pausing(), (X,), strict=False)
+
+    torch.export._trace.make_fake_inputs = pause_before_tracing
+    for program in first_in_first_out(export, export):
+        assert program.module()(X).shape == X.shape
+
+
+def test_overlapping_exports():
+    check_race(overlapping_exports, "export_turn", "_EXPORT_MODULE_HIERARCHY")
+
+
+def overlapping_decompositions():
+    def decompose(pause):
+        def decomposition(x):
+            pause()
+            return x.clamp(min=0)
+
+        return program.run_decompositions({torch.ops.aten.relu.default: decomposition})
+
+    program = torch.export.export(torch.nn.ReLU(), (X,))
+    for decomposed in first_in_first_out(decompose, decompose):
+        assert torch.equal(decomposed.module()(X), X.relu())
+    assert torch.backends.mkldnn.enabled, "a backend stayed off"
+
+
+def test_overlapping_decompositions():
+    check_race(overlapping_decompositions, "decomposition_turn", "a backend stayed off")
 
 
 def trace_beside_a_compile():
@@ -162,7 +202,8 @@ def test_a_forked_child_does_not_wait_for_its_parents_trace():
 
     def trace_in_a_child():
         if (child := os.fork()) == 0:
-            os._exit(traced_modules() != ["first", "second"])
+            in_a_new_thread = spawn(Pausing(), X).exception()  # may reuse the tracing thread's id
+            os._exit(bool(in_a_new_thread) or traced_modules() != ["first", "second"])
         return os.waitpid(child, 0)[1]
 
     _, status = beside(gate, lambda: traced_modules(gate.park), trace_in_a_child)

@@ -3,7 +3,9 @@
 from . import (
     compile_turn,
     compiler_flags,
+    decomposition_turn,
     dispatch_mode_flags,
+    export_turn,
     fake_cuda_guard,
     fx_module_methods,
     fx_trace_turn,
@@ -17,6 +19,8 @@ PATCHES = (
     compile_turn.PATCH,
     fx_trace_turn.PATCH,
     make_fx_turn.PATCH,
+    export_turn.PATCH,
+    decomposition_turn.PATCH,
     fx_tracing_flag.PATCH,
     fx_module_methods.PATCH,
     compiler_flags.PATCH,

@@ -5,7 +5,9 @@ their compiled modules fail guards. While a trace runs, the class now holds a de
 FX's wrapper to the tracing thread alone, and to all others the very function it held before.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,12 +18,14 @@ from .._per_thread import per_thread_globals
 
 # Guards the descriptors' contents and their places in classes. Lookups go without it.
 _lock = threading.Lock()
+_methods: "weakref.WeakSet[_MethodPerThread]" = weakref.WeakSet()
 
 
 class _MethodPerThread:
     def __init__(self, shared: Any) -> None:
         self.shared = shared
         self.fx_patches: dict[int, list[Any]] = {}  # by thread, innermost trace last
+        _methods.add(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         mine = self.fx_patches.get(threading.get_ident())
@@ -39,6 +43,18 @@ def _set_in_force(fx_patch: Any, in_force: bool) -> None:
         mine = [other for other in method.fx_patches.get(me, []) if other is not fx_patch]
         method.fx_patches[me] = [*mine, fx_patch] if in_force else mine
         setattr(cls, name, method if any(method.fx_patches.values()) else method.shared)
+
+
+def _forget_other_threads() -> None:
+    """In a forked child, a new thread may get the id of one that was tracing in the parent."""
+    global _lock
+    _lock, me = threading.Lock(), threading.get_ident()
+    for method in _methods:
+        method.fx_patches = {me: method.fx_patches.get(me, [])}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _patch(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:

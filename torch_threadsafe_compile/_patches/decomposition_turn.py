@@ -1,0 +1,19 @@
+"""What `ExportedProgram.run_decompositions` overrides while it runs (every release).
+
+It switches backends off and replaces operators' kernels, and overlapping calls restore them out of
+order. Each call now takes the turn.
+"""
+
+from types import ModuleType
+
+from .._edits import WrapFunction
+from .._patch import Edit, Patch, require
+from .._turn import Turn
+
+
+def _plan(exported_program: ModuleType) -> list[Edit]:
+    program = require(exported_program, "ExportedProgram")
+    return [WrapFunction(program, "run_decompositions", Turn().around)]
+
+
+PATCH = Patch("decomposition_turn", "torch.export.exported_program", _plan)

@@ -1,0 +1,20 @@
+"""What an export overrides while it runs: builtins, backend switches and more (every release).
+
+Overlapping exports fail ("_EXPORT_MODULE_HIERARCHY must not be None") and leave `max` replaced and
+cuDNN off for good. Each export now takes the turn.
+"""
+
+from types import ModuleType
+
+from .._edits import WrapFunction
+from .._patch import Edit, Patch
+from .._turn import Turn
+
+
+def _plan(trace: ModuleType) -> list[Edit]:
+    return [
+        WrapFunction(trace, name, Turn().around) for name in ("_export", "_export_for_training")
+    ]
+
+
+PATCH = Patch("export_turn", "torch.export._trace", _plan)
