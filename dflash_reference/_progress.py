@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import statistics
 import sys
 import time
 from typing import Self
@@ -45,13 +46,14 @@ class ProgressDisplay:
     def step(self, metrics: StepMetrics) -> None:
         self._recent.append(metrics)
         steps = len(self._recent)
-        seconds = sum(past.tokens / past.tokens_per_second for past in self._recent)
-        left = round(seconds / steps * (metrics.total_steps - metrics.step))
+        durations = [past.tokens / past.tokens_per_second for past in self._recent]
+        # The median, so that a step which compiled does not stand for all that follow.
+        left = round(statistics.median_low(durations) * (metrics.total_steps - metrics.step))
         self.count(
             metrics.step,
             metrics.total_steps,
             f"  loss {sum(past.loss for past in self._recent) / steps:.3f}"
-            f"  {sum(past.tokens for past in self._recent) / seconds:,.0f} tokens/s"
+            f"  {sum(past.tokens for past in self._recent) / sum(durations):,.0f} tokens/s"
             f"  queue {metrics.queue_fill:.0%}"
             f"  {datetime.timedelta(seconds=left)} left",
         )
