@@ -36,7 +36,7 @@ class _Size:
 
 
 _WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=384, epochs=7)
-_WITHOUT = _Size("float32", prompts=192, epochs=6)
+_WITHOUT = _Size("float32", prompts=272, epochs=7)
 
 
 def run_demo(
