@@ -12,6 +12,7 @@ import ast
 import functools
 import gc
 import inspect
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
@@ -23,6 +24,8 @@ class SwapCode:
         self._function, self._code, self._before = function, code, function.__code__
 
     def apply(self) -> None:
+        # Never taken back: a call that is under way at undo() goes on with the new code.
+        self._function.__globals__.setdefault("torch", sys.modules["torch"])
         self._function.__code__ = self._code
 
     def undo(self) -> None:
@@ -32,8 +35,8 @@ class SwapCode:
 
 def route_through_module(module: ModuleType, names: frozenset[str]) -> list[SwapCode]:
     """Plan a swap for each function of `module` that uses one of the globals in `names`."""
-    if not isinstance(vars(module).get("torch"), ModuleType):
-        raise Unsupported(f"{module.__name__} does not import torch")
+    if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
+        raise Unsupported(f"in {module.__name__}, the name torch means something else")
     return [SwapCode(_live_function(module, old), new) for old, new in _rewrite(module, names)]
 
 

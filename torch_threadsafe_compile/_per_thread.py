@@ -1,9 +1,11 @@
 """Give each thread its own value of some module globals."""
 
+import copy
 import operator
 import threading
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 from ._code_swap import route_through_module
 from ._edits import hide_from_dynamo
@@ -18,32 +20,36 @@ def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) ->
     return [_ModuleProperties(module, idle_values), *swaps]
 
 
+class _Values(threading.local):
+    """Starts each thread with idle values of its own, and lists them where `undo` finds them."""
+
+    def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
+        vars(self).update(copy.deepcopy(idle_values))
+        by_thread[threading.get_ident()] = vars(self)
+
+
 class _ModuleProperties:
     """Backs attributes of a module with a `threading.local`, through a subclass of its type.
 
-    Reads take no lock and run no Python code. `_lock` guards `_in_use` and `_applied`.
+    Reads take no lock. `_lock` orders writes and undo.
     """
 
     def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
         self._module, self._idle_values = module, idle_values
-        self._values = type("Values", (threading.local,), dict(idle_values))()
+        self._by_thread: dict[int, dict[str, Any]] = {}
+        self._values = _Values(idle_values, self._by_thread)
+        hide_from_dynamo(_Values.__init__, with_callees=True)
         self._lock = threading.RLock()
-        self._in_use: dict[tuple[int, str], object] = {}
         self._applied = False
         self._slot = f"_per_thread_{min(idle_values)}"
         self._properties = {name: self._property(name) for name in idle_values}
 
     def _property(self, name: str) -> property:
         def write(_module: ModuleType, value: object) -> None:
-            key = threading.get_ident(), name
             with self._lock:
+                # A use that began before apply() set the real global, so it must clear that.
+                ends_earlier_use = value is getattr(self._values, name) is self._idle_values[name]
                 setattr(self._values, name, value)
-                ends_earlier_use = False
-                if value is self._idle_values[name]:
-                    # A use that began before apply() set the real global, so it must clear that.
-                    ends_earlier_use = self._in_use.pop(key, value) is value
-                else:
-                    self._in_use[key] = value
                 if ends_earlier_use or not self._applied:
                     vars(self._module)[name] = value
 
@@ -61,8 +67,12 @@ class _ModuleProperties:
         with self._lock:
             self._applied = False
             # A thread that is part way through a use goes on with the real global.
-            for (_, name), value in self._in_use.items():
-                vars(self._module)[name] = value
+            for values in list(self._by_thread.values()):
+                for name, value in values.items():
+                    if isinstance(value, dict):
+                        vars(self._module)[name].update(value)
+                    elif value is not self._idle_values[name]:
+                        vars(self._module)[name] = value
             for name in self._properties:
                 delattr(self._subclass, name)
             if type(self._module) is self._subclass:

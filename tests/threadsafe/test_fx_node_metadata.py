@@ -1,0 +1,66 @@
+import torch
+from torch.fx import traceback
+
+import torch_threadsafe_compile as library
+from tests.harness import Gate, beside
+
+from .support import Pausing, X, check_race, fresh
+
+
+def park_in_an_annotation(gate):
+    with traceback.annotate({"stage": 1}):
+        gate.park()
+        return traceback.get_current_meta()["custom"]
+
+
+def annotations(module):
+    return [node.meta.get("custom", {}).get("stage") for node in module.graph.nodes]
+
+
+def trace_beside_an_annotation():
+    def trace():
+        with traceback.preserve_node_meta():
+            return torch.fx.symbolic_trace(Pausing())
+
+    gate = Gate()
+    inside, module = beside(gate, lambda: park_in_an_annotation(gate), trace)
+    assert not any(annotations(module)), "the annotation leaked"
+    assert inside == {"stage": 1}
+
+
+def test_trace_beside_an_annotation():
+    check_race(trace_beside_an_annotation, "fx_node_metadata", "the annotation leaked")
+
+
+@fresh
+def test_a_warm_call_does_not_wait_for_an_export():
+    library.enable()
+    gate, compiled, waits = Gate(), torch.compile(lambda x: x + 1, backend="eager"), []
+    compiled(X)
+    library._TURNS._wait = waits.append
+    module = Pausing(gate.park)
+    beside(gate, lambda: torch.export.export(module, (X,), strict=False), lambda: compiled(X))
+    assert set(waits) == {False}  # the export's own turn, and no compile's
+
+
+@fresh
+def test_annotations_still_reach_compiled_graphs():
+    library.enable()
+    graphs = []
+
+    def annotated(x):
+        with traceback.annotate({"stage": 2}):
+            return x.sin()
+
+    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
+    torch.compile(annotated, backend=backend, fullgraph=True)(X)
+    assert 2 in annotations(graphs[0])
+
+
+@fresh
+def test_an_annotation_survives_disable():
+    library.enable()
+    gate = Gate()
+    inside, _ = beside(gate, lambda: park_in_an_annotation(gate), library.disable)
+    assert inside == {"stage": 1}
+    assert "custom" not in traceback.get_current_meta()
