@@ -229,7 +229,7 @@ def test_an_unsupported_patch_touches_nothing_and_warns_once():
         "reason": "_PatchedFnSetAttr has no revert",
     }
     assert vars(fx._PatchedFnSetAttr)["patch"] is patch
-    assert library.status()["compile_turn"]["state"] == "applied"
+    assert library.status()["fx_trace_turn"]["state"] == "applied"
 
 
 @fresh

@@ -38,6 +38,24 @@ def first_in_first_out(first, second):
     return first_result, second_future.result(PATIENCE)
 
 
+def overlap_at(owner, name, work):
+    """Overlap two calls of `work` at a function of torch's that lies outside any other turn."""
+    here, function = threading.local(), getattr(owner, name)
+
+    def pause_first(*args, **kwargs):
+        here.pause()
+        return function(*args, **kwargs)
+
+    def run(pause):
+        here.pause = pause
+        return work()
+
+    setattr(owner, name, pause_first)
+    results = first_in_first_out(run, run)
+    setattr(owner, name, function)
+    return results
+
+
 def trace_with_math(pause):
     def function(x):
         pause()
@@ -56,18 +74,9 @@ def test_overlapping_symbolic_traces():
 
 
 def overlapping_make_fx():
-    here, dispatch_trace = threading.local(), proxy_tensor.dispatch_trace
-
-    def pause_after_the_set_up(*args, **kwargs):
-        here.pause()
-        return dispatch_trace(*args, **kwargs)
-
-    def trace(pause):
-        here.pause = pause
-        return proxy_tensor.make_fx(lambda x: x * 2)(X)
-
-    proxy_tensor.dispatch_trace = pause_after_the_set_up
-    for graph in first_in_first_out(trace, trace):
+    for graph in overlap_at(
+        proxy_tensor, "dispatch_trace", lambda: proxy_tensor.make_fx(lambda x: x * 2)(X)
+    ):
         assert torch.equal(graph(X + 1), (X + 1) * 2)
     assert proxy_tensor._CURRENT_MAKE_FX_TRACER is None, "a finished tracer is still current"
 
@@ -77,18 +86,9 @@ def test_overlapping_make_fx():
 
 
 def overlapping_exports():
-    here, make_fake_inputs = threading.local(), torch.export._trace.make_fake_inputs
-
-    def pause_before_tracing(*args, **kwargs):
-        here.pause()
-        return make_fake_inputs(*args, **kwargs)
-
-    def export(pause):
-        here.pause = pause
-        return torch.export.export(Pausing(), (X,), strict=False)
-
-    torch.export._trace.make_fake_inputs = pause_before_tracing
-    for program in first_in_first_out(export, export):
+    for program in overlap_at(
+        torch.export._trace, "make_fake_inputs", lambda: torch.export.export(Pausing(), (X,))
+    ):
         assert program.module()(X).shape == X.shape
 
 
@@ -97,15 +97,11 @@ def test_overlapping_exports():
 
 
 def overlapping_decompositions():
-    def decompose(pause):
-        def decomposition(x):
-            pause()
-            return x.clamp(min=0)
-
-        return program.run_decompositions({torch.ops.aten.relu.default: decomposition})
-
-    program = torch.export.export(torch.nn.ReLU(), (X,))
-    for decomposed in first_in_first_out(decompose, decompose):
+    programs = [torch.export.export(torch.nn.ReLU(), (X,)) for _ in range(2)]
+    # By then each call has switched mkldnn off, and noted what to restore.
+    for decomposed in overlap_at(
+        torch.backends.nnpack, "set_flags", lambda: programs.pop().run_decompositions({})
+    ):
         assert torch.equal(decomposed.module()(X), X.relu())
     assert torch.backends.mkldnn.enabled, "a backend stayed off"
 
