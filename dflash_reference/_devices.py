@@ -9,8 +9,12 @@ from ._config import DTYPES, DType, check_setting
 from ._errors import InputError
 
 
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def resolve_device(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = _gpu_count()
     if name is None:
         name = "cuda" if gpus else "cpu"
     match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(name).strip().lower())
@@ -33,7 +37,7 @@ def resolve_roles(
     """
     targets = _resolve_role("--target-devices", target_names or ())
     drafters = _resolve_role("--drafter-devices", drafter_names or ())
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = _gpu_count()
     present = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
     if not targets and not drafters:
         drafters = present[-max(round(len(present) * 3 / 8), 1) :]

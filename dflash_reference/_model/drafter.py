@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .config import DrafterConfig
 from .layers import Attend, KeysValues, Layer, Rotation, append_rows, attend, rotation_at
-from .masks import dense_mask, tiled_mask, visible_keys
+from .masks import Visible, dense_mask, tiled_mask, visible_keys
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,9 @@ class Drafter(nn.Module):
         slots, slot_rotation = self._masked_blocks(anchors, anchor_tokens, embedding)
         # With an input like the others', the first layer shares their compiled graph.
         slots.requires_grad_(torch.is_grad_enabled())
-        build_mask = tiled_mask if taps.is_cuda else dense_mask
-        masks = {
-            window: build_mask(
-                visible_keys(anchors, self.config.block_size, len(taps), window), len(taps)
-            )
-            for window in set(self.config.windows)
-        }
-        for layer, window in zip(self.layers, self.config.windows, strict=True):
-            slots = run_layer(layer, slots, slot_rotation, context, context_rotation, masks[window])
+        masks = self._layer_masks(anchors, len(taps), tiled_mask if taps.is_cuda else dense_mask)
+        for layer, mask in zip(self.layers, masks, strict=True):
+            slots = run_layer(layer, slots, slot_rotation, context, context_rotation, mask)
         output: Tensor = self.norm(slots)
         return output
 
@@ -111,14 +105,21 @@ class Drafter(nn.Module):
         length = cache[0][0].shape[1]
         anchor, token = torch.tensor([[length], [anchor_token]], device=embedding.device)
         slots, rotation = self._masked_blocks(anchor, token, embedding)
-        masks = {
-            window: dense_mask(visible_keys(anchor, self.config.block_size, length, window), length)
-            for window in set(self.config.windows)
-        }
-        for layer, window, context in zip(self.layers, self.config.windows, cache, strict=True):
-            slots = layer(slots, rotation, context, masks[window], attend)
+        masks = self._layer_masks(anchor, length, dense_mask)
+        for layer, mask, context in zip(self.layers, masks, cache, strict=True):
+            slots = layer(slots, rotation, context, mask, attend)
         output: Tensor = self.norm(slots)
         return output
+
+    def _layer_masks(
+        self, anchors: Tensor, length: int, build: Callable[[Visible, int], Any]
+    ) -> list[Any]:
+        """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
+        by_window = {
+            window: build(visible_keys(anchors, self.config.block_size, length, window), length)
+            for window in set(self.config.windows)
+        }
+        return [by_window[window] for window in self.config.windows]
 
     def _masked_blocks(
         self, anchors: Tensor, anchor_tokens: Tensor, embedding: Tensor

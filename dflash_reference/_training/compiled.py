@@ -22,7 +22,7 @@ class LayerRunner:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._longest = _round_up(max(map(len, plan.samples)), TILE)
+        self._longest = _round_up(plan.longest_sample, TILE)
         self._compiles = plan.compile_layers or plan.drafter_devices[0].type == "cuda"
         self.run: Callable[..., Tensor] = _checkpointed if plan.config.checkpointing else run_layer
         if plan.compile_layers:

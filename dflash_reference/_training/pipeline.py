@@ -92,14 +92,14 @@ class Pipeline:
 def _load_targets(plan: Plan) -> list[Target]:
     """One copy of the weights for each device. Loading changes globals, so it is done in turn."""
     first_on: dict[torch.device, Target] = {}
-    targets, longest = [], max(map(len, plan.samples))
+    targets = []
     for device in plan.target_devices:
         if device in first_on:
             targets.append(first_on[device].twin())
         else:
             # Kernels are tuned on their first call, so that should be of a real length.
             with torch.cuda.device(device if device.type == "cuda" else -1):
-                first_on[device] = plan.target.load(device, plan.target_dtype, longest)
+                first_on[device] = plan.target.load(device, plan.target_dtype, plan.longest_sample)
             targets.append(first_on[device])
     return targets
 

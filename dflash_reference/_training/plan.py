@@ -50,6 +50,7 @@ class Plan:
     target: TargetInfo
     drafter: DrafterConfig
     samples: list[Sample]
+    longest_sample: int
     schedule: Schedule
     target_devices: list[torch.device]
     drafter_devices: list[torch.device]
@@ -99,7 +100,8 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     drafter_dtype = resolve_dtype(config.dtype, drafter_devices[0])
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
-    largest = max(map(len, samples)) * bytes_per_token
+    longest_sample = max(map(len, samples))
+    largest = longest_sample * bytes_per_token
     queue_bytes = largest * (batch_size + len(target_devices))
     if config.queue_gib is not None:
         queue_bytes = int(config.queue_gib * GIB)
@@ -111,6 +113,7 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
         target=target,
         drafter=drafter,
         samples=samples,
+        longest_sample=longest_sample,
         schedule=Schedule(len(samples), length, batch_size, config.seed),
         target_devices=target_devices,
         drafter_devices=drafter_devices,

@@ -41,42 +41,35 @@ def two_shapes(tmp_path):
     return write_rows(tmp_path / "two_shapes.jsonl", rows)
 
 
-def test_compiled_threads_match_one_eager_thread(configure, two_shapes):
-    eager = configure("qwen3_5", data=two_shapes)
-    compiled = configure(
+def check_threads_match_one_eager_cpu_thread(configure, data, device, tolerance, **changes):
+    eager = configure("qwen3_5", data=data)
+    threaded = configure(
         "qwen3_5",
-        data=two_shapes,
-        compile=True,
+        data=data,
         checkpointing=True,
-        target_devices=["cpu"] * 2,
-        drafter_devices=["cpu"] * 3,
+        target_devices=[device] * 2,
+        drafter_devices=[device] * 3,
+        **changes,
     )
-    graphs, give_ups = in_fresh_process(train_cold, compiled)
+    graphs, give_ups = in_fresh_process(train_cold, threaded)
     train(eager)
     assert graphs >= 4  # forward and backward, for each shape
     assert not give_ups
-    assert losses(compiled) == pytest.approx(losses(eager), rel=1e-4)
+    assert losses(threaded) == pytest.approx(losses(eager), rel=tolerance)
+    return threaded.out / "drafter"
+
+
+def test_compiled_threads_match_one_eager_thread(configure, two_shapes):
+    check_threads_match_one_eager_cpu_thread(configure, two_shapes, "cpu", 1e-4, compile=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile_layers", [True, False])
 def test_gpu_threads_match_one_cpu_thread(configure, two_shapes, compile_layers):
-    on_cpu = configure("qwen3_5", data=two_shapes)
-    on_gpu = configure(
-        "qwen3_5",
-        data=two_shapes,
-        dtype="float32",
-        compile=compile_layers,
-        checkpointing=True,
-        target_devices=["cuda:0"] * 2,
-        drafter_devices=["cuda:0"] * 3,
+    drafter = check_threads_match_one_eager_cpu_thread(
+        configure, two_shapes, "cuda:0", 1e-3, dtype="float32", compile=compile_layers
     )
-    graphs, give_ups = in_fresh_process(train_cold, on_gpu)
-    train(on_cpu)
-    assert graphs >= 4
-    assert not give_ups
-    assert losses(on_gpu) == pytest.approx(losses(on_cpu), rel=1e-3)
-    result = evaluate(on_gpu.out / "drafter", two_shapes, limit=1, device="cuda", dtype="float32")
+    result = evaluate(drafter, two_shapes, limit=1, device="cuda", dtype="float32")
     assert result.identical == 1.0
 
 
