@@ -4,11 +4,12 @@ Call `enable()` once, before the threads start. Neither that nor this import imp
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ._patches import PATCHES as _PATCHES
 from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
 from ._registry import Registry as _Registry
+from ._registry import User as _User
 from ._turn import TURNS as _TURNS
 
 __all__ = [
@@ -22,17 +23,20 @@ __all__ = [
 ]
 
 _REGISTRY = _Registry(_PATCHES)
-_TURNS.on_idle = _REGISTRY.remove_unused
+_TURNS.on_idle = _REGISTRY.reconcile
 
 
-def enable(*, strict: bool = False) -> None:
+def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False) -> None:
     """Patch torch for the whole process, until a matching `disable()`.
 
     Each patch lands now, or when its module is imported. One that cannot apply warns once. With
     `strict` it raises `UnsupportedPatchError` instead: from this call, which then does not count,
     or from the later import.
+
+    `skip` names patches to leave out. `allow_untested` applies those that lean on torch's internals
+    to a release that we have not tested. Both hold for everyone while this call is in force.
     """
-    _REGISTRY.add_user(strict)
+    _REGISTRY.add_user(_user(strict, skip, allow_untested))
 
 
 def disable() -> None:
@@ -41,18 +45,23 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def enabled(*, strict: bool = False) -> Iterator[None]:
+def enabled(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False) -> Iterator[None]:
     """`enable()` for a `with` block, or for each call of a plain function under `@enabled()`.
 
     It nests, and any thread may enter it. The effect is process-wide while anyone is inside.
     """
-    enable(strict=strict)
+    user = _user(strict, skip, allow_untested)
+    _REGISTRY.add_user(user)
     try:
         yield
     finally:
-        _REGISTRY.remove_user(strict)
+        _REGISTRY.remove_user(user)
 
 
 def status() -> dict[str, PatchStatus]:
     """Return each patch's state and the reason for it, by name, as plain dicts."""
     return _REGISTRY.status()
+
+
+def _user(strict: bool, skip: Iterable[str], allow_untested: bool) -> _User:
+    return _User(strict, frozenset([skip] if isinstance(skip, str) else skip), allow_untested)

@@ -1,14 +1,11 @@
-"""Make a module's functions reach some of its globals through the module object.
+"""Change how a function reaches a global. This is the only module that swaps code.
 
-`flag = True` becomes `torch.some.module.flag = True`, which a property can intercept. Only the
-functions' code changes, never their identity: from-imports, Dynamo's tables of known functions
+Only a function's code changes, never its identity: from-imports, Dynamo's tables of known functions
 and every `torch.compile` wrapper made so far hold references that we could not update.
-
-The new code is compiled from the installed source, and is used only where that same source,
-unchanged, compiles to the code that is running.
 """
 
 import ast
+import dis
 import functools
 import gc
 import inspect
@@ -20,12 +17,13 @@ from ._patch import Unsupported
 
 
 class SwapCode:
-    def __init__(self, function: FunctionType, code: CodeType) -> None:
+    def __init__(self, function: FunctionType, code: CodeType, needs: dict[str, object]) -> None:
         self._function, self._code, self._before = function, code, function.__code__
+        self._needs = needs
 
     def apply(self) -> None:
         # Never taken back: a call that is under way at undo() goes on with the new code.
-        self._function.__globals__.setdefault("torch", sys.modules["torch"])
+        self._function.__globals__.update(self._needs)
         self._function.__code__ = self._code
 
     def undo(self) -> None:
@@ -33,11 +31,33 @@ class SwapCode:
             self._function.__code__ = self._before
 
 
+def rebind_globals(decorated: object, qualname: str, **stand_ins: object) -> SwapCode:
+    """Plan to give one function, found under its decorators, other objects for some globals."""
+    function = decorated
+    while type(function) is not FunctionType or function.__code__.co_qualname != qualname:
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            raise Unsupported(f"{qualname} was replaced")
+    code = function.__code__
+    for name in stand_ins:
+        uses = {step.opname for step in dis.get_instructions(code) if step.argval == name}
+        if uses - {"LOAD_CONST"} != {"LOAD_GLOBAL"}:
+            raise Unsupported(f"{qualname} does not use {name} as a plain global")
+    renamed = {name: f"_threadsafe_{code.co_name}_{name}" for name in stand_ins}
+    code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
+    return SwapCode(function, code, {renamed[name]: stand_ins[name] for name in stand_ins})
+
+
 def route_through_module(module: ModuleType, names: frozenset[str]) -> list[SwapCode]:
-    """Plan a swap for each function of `module` that uses one of the globals in `names`."""
+    """Plan a swap for each function of `module` that uses one of the globals in `names`.
+
+    `flag = True` becomes `torch.some.module.flag = True`, which a property can intercept. The new
+    code is compiled from the installed source, and is used only where that same source, unchanged,
+    compiles to the code that is running.
+    """
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
-    return [SwapCode(_live_function(module, old), new) for old, new in _rewrite(module, names)]
+    needs: dict[str, object] = {"torch": sys.modules["torch"]}
+    return [SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)]
 
 
 class _QualifyGlobals(ast.NodeTransformer):

@@ -1,4 +1,4 @@
-"""Plain edits: set an attribute, or wrap a function."""
+"""Plain edits: set an attribute, wrap a function, or call two functions."""
 
 import sys
 from collections.abc import Callable
@@ -38,8 +38,8 @@ class WrapFunction(SetAttribute):
         if not callable(function):
             raise Unsupported(f"{name} is not a function")
         self._active = False
-        hide_from_dynamo(wrapper)
-        hide_from_dynamo(WrapFunction._is_active)
+        if "torch._C" in sys.modules:  # Triton can be imported without torch
+            hide_from_dynamo(wrapper, WrapFunction._is_active)
         layer = wrapt.FunctionWrapper(function, wrapper, enabled=self._is_active)
         super().__init__(owner, name, layer)
 
@@ -55,14 +55,35 @@ class WrapFunction(SetAttribute):
         self._active = False
 
 
-def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = False) -> None:
-    """Keep Dynamo from compiling one of our functions when a compiled region reaches it.
+class Actions:
+    def __init__(self, apply: Callable[[], None], undo: Callable[[], None]) -> None:
+        self._apply, self._undo = apply, undo
+
+    def apply(self) -> None:
+        self._apply()
+
+    def undo(self) -> None:
+        self._undo()
+
+
+class View:
+    """An object with some of its attributes replaced."""
+
+    def __init__(self, real: object, /, **replaced: object) -> None:
+        vars(self).update(replaced, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def hide_from_dynamo(*functions: Callable[..., Any], with_callees: bool = False) -> None:
+    """Keep Dynamo from compiling our functions when a compiled region reaches them.
 
     Dynamo would take the compile lock to look at the frame, and so stall a warm call.
     """
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     actions = frames._FrameAction
     callees = actions.SKIP if with_callees else actions.DEFAULT
-    frames.set_code_exec_strategy(
-        function.__code__, frames._FrameExecStrategy(actions.SKIP, callees)
-    )
+    strategy = frames._FrameExecStrategy(actions.SKIP, callees)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)

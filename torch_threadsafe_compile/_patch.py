@@ -5,6 +5,7 @@ it raises `NotNeeded` or `Unsupported`, or returns edits, so a patch is never ha
 Nothing here or in a patch may import torch, since patches are planned inside import hooks.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -32,6 +33,14 @@ class Patch:
     name: str
     module: str
     plan: Callable[[ModuleType], Sequence[Edit]]
+    # It relies on behaviour that no check can see, so only a tested release gets it by default.
+    # The same goes for any patch that swaps code.
+    emulates: bool = False
+
+
+def torch_release() -> tuple[int, ...]:
+    """For faults and fixes in C++, which only the version tells apart."""
+    return tuple(map(int, sys.modules["torch.version"].__version__.split(".")[:2]))
 
 
 def require(owner: object, name: str) -> Any:

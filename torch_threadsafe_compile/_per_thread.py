@@ -10,6 +10,10 @@ from typing import Any
 from ._code_swap import route_through_module
 from ._edits import hide_from_dynamo
 from ._patch import Edit, require
+from ._threads import after_fork
+
+_lock = threading.RLock()
+after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) -> list[Edit]:
@@ -39,14 +43,13 @@ class _ModuleProperties:
         self._by_thread: dict[int, dict[str, Any]] = {}
         self._values = _Values(idle_values, self._by_thread)
         hide_from_dynamo(_Values.__init__, with_callees=True)
-        self._lock = threading.RLock()
         self._applied = False
         self._slot = f"_per_thread_{min(idle_values)}"
         self._properties = {name: self._property(name) for name in idle_values}
 
     def _property(self, name: str) -> property:
         def write(_module: ModuleType, value: object) -> None:
-            with self._lock:
+            with _lock:
                 # A use that began before apply() set the real global, so it must clear that.
                 ends_earlier_use = value is getattr(self._values, name) is self._idle_values[name]
                 setattr(self._values, name, value)
@@ -64,7 +67,7 @@ class _ModuleProperties:
         self._module.__class__ = self._subclass
 
     def undo(self) -> None:
-        with self._lock:
+        with _lock:
             self._applied = False
             # A thread that is part way through a use goes on with the real global.
             for values in list(self._by_thread.values()):

@@ -1,21 +1,30 @@
 """Counts users, applies each patch when its module is imported, and removes them all again."""
 
+import difflib
 import importlib
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, TypedDict
 
 import wrapt
 
+from ._code_swap import SwapCode
 from ._patch import Edit, NotNeeded, Patch, Unsupported
+from ._threads import after_fork
 from ._turn import TURNS
+
+TESTED_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 class PatchStatus(TypedDict):
-    state: Literal["applied", "pending", "not needed", "unsupported", "disabled"]
+    state: Literal[
+        "applied", "pending", "not needed", "unsupported", "untested", "skipped", "disabled"
+    ]
     reason: str
 
 
@@ -27,43 +36,69 @@ class UnsupportedPatchWarning(RuntimeWarning):
     """A patch cannot apply to this torch, so the state that it covers stays shared."""
 
 
+@dataclass(frozen=True, eq=False)
+class User:
+    """One call of `enable()`."""
+
+    strict: bool
+    skip: frozenset[str]
+    allow_untested: bool
+
+
 class Registry:
     """`_lock` guards all attributes. Import hooks take it, so its holder must never import."""
 
     def __init__(self, patches: Sequence[Patch]) -> None:
         self._patches = patches
         self._lock = threading.RLock()
-        self._users = 0
-        self._strict_users = 0
+        self._users: list[User] = []
+        self._choices: tuple[frozenset[str], bool] = (frozenset(), False)  # those in force
         self._hooked: set[str] = set()
         self._imported: dict[str, ModuleType] = {}
         self._outcomes: dict[str, PatchStatus] = {}
         self._edits: list[Edit] = []
         self._warned: set[str] = set()
+        after_fork(lambda: setattr(self, "_lock", threading.RLock()))
 
-    def add_user(self, strict: bool) -> None:
+    def add_user(self, user: User) -> None:
+        names = [patch.name for patch in self._patches]
+        for unknown in sorted(user.skip.difference(names)):
+            guess = difflib.get_close_matches(unknown, names, n=1)
+            hint = f"Did you mean {guess[0]!r}?" if guess else "status() lists the patches."
+            raise ValueError(f"skip: there is no patch named {unknown!r}. {hint}")
         self._watch_imports()
         with self._lock:
-            self._users += 1
+            self._users.append(user)
             try:
-                self._apply_ready()
-                self._report(strict)
+                self.reconcile()
+                self._report(user.strict)
             except BaseException:
-                self.remove_user()
+                self.remove_user(user)
                 raise
-            self._strict_users += strict
 
-    def remove_user(self, strict: bool = False) -> None:
+    def remove_user(self, user: User | None = None) -> None:
+        """Take back this call, or else the latest."""
         with self._lock:
-            self._users = max(self._users - 1, 0)
-            self._strict_users = max(min(self._strict_users - strict, self._users), 0)
-            self.remove_unused()
+            if user in self._users:
+                self._users.remove(user)
+            elif self._users:
+                self._users.pop()
+            self.reconcile()
 
-    def remove_unused(self) -> None:
-        """Undo everything if nobody wants it. A trace under way calls this again as it ends."""
+    def reconcile(self) -> None:
+        """Bring torch in line with what users want. A trace under way calls this as it ends."""
         with self._lock:
-            if not self._users:
-                TURNS.run_if_idle(self._undo)
+            wanted = (
+                frozenset().union(*(user.skip for user in self._users)),
+                any(user.allow_untested for user in self._users),
+            )
+            if self._edits and (not self._users or wanted != self._choices):
+                TURNS.run_if_idle(self._undo)  # all of it, since patches lie on top of each other
+            if not self._edits:
+                self._choices = wanted
+                self._outcomes.clear()
+            if self._users:
+                self._apply_ready()
 
     def status(self) -> dict[str, PatchStatus]:
         if self._users:
@@ -97,7 +132,7 @@ class Registry:
             self._imported[module.__name__] = module
             if self._users:
                 self._apply_ready()
-                self._report(self._strict_users > 0)
+                self._report(any(user.strict for user in self._users))
 
     def _apply_ready(self) -> None:
         for patch in self._patches:
@@ -105,6 +140,9 @@ class Registry:
                 self._outcomes[patch.name] = self._apply(patch)
 
     def _apply(self, patch: Patch) -> PatchStatus:
+        skip, allow_untested = self._choices
+        if patch.name in skip:
+            return {"state": "skipped", "reason": "left out by enable(skip=...)"}
         try:
             edits = patch.plan(self._imported[patch.module])
         except NotNeeded as reason:
@@ -113,6 +151,9 @@ class Registry:
             return {"state": "unsupported", "reason": str(reason)}
         except Exception as error:  # a release can differ in ways that no check foresaw
             return {"state": "unsupported", "reason": f"{type(error).__name__}: {error}"}
+        is_invasive = patch.emulates or any(isinstance(edit, SwapCode) for edit in edits)
+        if is_invasive and not allow_untested and not _is_tested(_torch_version()):
+            return {"state": "untested", "reason": "opt in with enable(allow_untested=True)"}
         for edit in edits:
             edit.apply()
             self._edits.append(edit)
@@ -121,20 +162,38 @@ class Registry:
     def _undo(self) -> None:
         while self._edits:
             self._edits.pop().undo()
-        self._outcomes.clear()
 
     def _report(self, strict: bool) -> None:
         for name, outcome in list(self._outcomes.items()):
-            if outcome["state"] != "unsupported":
+            if outcome["state"] == "unsupported":
+                message = (
+                    f"torch_threadsafe_compile: patch {name} cannot apply to torch "
+                    f"{_torch_version()}: {outcome['reason']}. The state that it covers stays "
+                    "shared between threads. Upgrade torch-threadsafe-compile, or use a torch "
+                    "release that it lists."
+                )
+            elif outcome["state"] == "untested":
+                message = (
+                    f"torch_threadsafe_compile is tested on torch {TESTED_RELEASES[0]} to "
+                    f"{TESTED_RELEASES[-1]}, not on {_torch_version()}. Patches that swap code or "
+                    "emulate internals are left out, so their state stays shared between threads; "
+                    "status() lists them. Upgrade torch-threadsafe-compile, or opt in with "
+                    "enable(allow_untested=True)."
+                )
+            else:
                 continue
-            version = getattr(sys.modules.get("torch"), "__version__", "(not imported)")
-            message = (
-                f"torch_threadsafe_compile: patch {name} cannot apply to torch {version}: "
-                f"{outcome['reason']}. The state that it covers stays shared between threads. "
-                "Upgrade torch-threadsafe-compile, or use a torch release that it lists."
-            )
             if strict:
                 raise UnsupportedPatchError(message)
-            if name not in self._warned:
-                self._warned.add(name)
+            if message not in self._warned:
+                self._warned.add(message)
                 warnings.warn(message, UnsupportedPatchWarning, stacklevel=4)
+
+
+def _torch_version() -> str:
+    return str(getattr(sys.modules.get("torch.version"), "__version__", "(not imported)"))
+
+
+def _is_tested(version: str) -> bool:
+    """Nightlies and vendors' builds from source lie between releases, and do not count."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", version)
+    return release is not None and release[1] in TESTED_RELEASES

@@ -3,13 +3,18 @@
 Two threads that compile and run backward on one GPU deadlock: the first holds the lock and waits
 for the device's autograd thread, which waits for the lock to compile the second one's backward.
 Holding the lock now also means having the turn, which cures that and keeps traces out.
+
+A child that is forked while another thread holds the lock gets a free one.
 """
 
+import sys
 from types import ModuleType
 from typing import Any
 
+from .. import _patient_lock
 from .._edits import SetAttribute, hide_from_dynamo
 from .._patch import Edit, Patch, Unsupported, require
+from .._threads import after_fork
 from .._turn import TURNS, Turn
 
 
@@ -20,7 +25,10 @@ class _LockWithTurn:
     def __enter__(self) -> bool:
         self._turn.__enter__()
         try:
-            return bool(self._lock.acquire())
+            if not self._lock.acquire(timeout=_patient_lock.LONG_WAIT_SECONDS):
+                _patient_lock.report_long_wait("Dynamo", sys._current_frames())
+                self._lock.acquire()
+            return True
         except BaseException:
             self._turn.__exit__()
             raise
@@ -33,12 +41,19 @@ class _LockWithTurn:
         return getattr(self._lock, name)
 
 
+def _free_in_child() -> None:
+    if TURNS.dynamo_lock is not None and not TURNS.dynamo_lock._is_owned():
+        TURNS.dynamo_lock._at_fork_reinit()
+
+
+after_fork(_free_in_child)
+
+
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     lock = require(convert_frame, "compile_lock")
     if not hasattr(lock, "_is_owned"):
         raise Unsupported("compile_lock is not a re-entrant lock")
-    hide_from_dynamo(_LockWithTurn.__enter__, with_callees=True)
-    hide_from_dynamo(_LockWithTurn.__exit__, with_callees=True)
+    hide_from_dynamo(_LockWithTurn.__enter__, _LockWithTurn.__exit__, with_callees=True)
     return [
         SetAttribute(TURNS, "dynamo_lock", lock),
         SetAttribute(convert_frame, "compile_lock", _LockWithTurn(lock)),

@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from .._edits import WrapFunction
-from .._patch import Edit, NotNeeded, Patch
+from .._patch import Edit, NotNeeded, Patch, torch_release
+from .._threads import helpers
 
 _lock, _installed = threading.Lock(), threading.Event()
 
@@ -30,13 +31,14 @@ def _install_for_good(install: Callable[[], None], _self: None, _args: Any, _kwa
             install()
             _installed.set()
         else:
-            threading.Thread(target=install_and_stay, name="fake-cuda-guard", daemon=True).start()
+            keeper = threading.Thread(target=install_and_stay, name="fake-cuda-guard", daemon=True)
+            helpers.add(keeper)
+            keeper.start()
             _installed.wait()
 
 
 def _plan(torch: ModuleType) -> list[Edit]:
-    # The fault and its fix are in C++, so only the version tells them apart.
-    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 12):
+    if torch_release() >= (2, 12):
         raise NotNeeded("this torch's stand-in outlives its thread")
     if torch.version.cuda is None:
         raise NotNeeded("this is not a CUDA build")

@@ -5,7 +5,6 @@ their compiled modules fail guards. While a trace runs, the class now holds a de
 FX's wrapper to the tracing thread alone, and to all others the very function it held before.
 """
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 
 from .._edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch, Unsupported, require
-from .._per_thread import per_thread_globals
+from .._threads import after_fork
 
 # Guards the descriptors' contents and their places in classes. Lookups go without it.
 _lock = threading.Lock()
@@ -53,8 +52,7 @@ def _forget_other_threads() -> None:
         method.fx_patches = {me: method.fx_patches.get(me, [])}
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+after_fork(_forget_other_threads)
 
 
 def _patch(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
@@ -71,8 +69,6 @@ def _plan(symbolic_trace: ModuleType) -> list[Edit]:
         raise Unsupported("_PatchedFnSetAttr has other fields")
     hide_from_dynamo(_MethodPerThread.__get__)
     return [
-        # A compile lifts the current trace's patches, which must be its own thread's.
-        *per_thread_globals(symbolic_trace, {"CURRENT_PATCHER": None}),
         WrapFunction(record, "revert", _revert),
         WrapFunction(record, "patch", _patch),
     ]

@@ -1,0 +1,41 @@
+"""Wrap the function that Dynamo's C code calls when it has no compiled code for a frame."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ._edits import SetAttribute
+from ._patch import require
+
+
+class WrapCallback(SetAttribute):
+    """`intercept()` gives a context for each call, and may yield a result in its place.
+
+    Dynamo finds a frame's caller by passing over the frames of its own file, and needs that for
+    `disable(recursive=False)`. So there is no wrapt here, and our frame names that file.
+    """
+
+    def __init__(self, convert_frame: ModuleType, intercept: Callable[[], Any]) -> None:
+        catcher = require(convert_frame, "CatchErrorsWrapper")
+        call = require(catcher, "__call__")
+        self._active = False
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self._active:
+                return call(*args, **kwargs)
+            with intercept() as result:
+                return call(*args, **kwargs) if result is None else result
+
+        wrapper.__code__ = wrapper.__code__.replace(
+            co_filename=require(convert_frame, "__file__"), co_name=f"<{__name__}>"
+        )
+        wrapper.__wrapped__ = call  # type: ignore[attr-defined]
+        super().__init__(catcher, "__call__", wrapper)
+
+    def apply(self) -> None:
+        self._active = True
+        super().apply()
+
+    def undo(self) -> None:
+        super().undo()
+        self._active = False

@@ -1,0 +1,67 @@
+"""State that belongs to one thread, and to autograd's device threads while they work for it."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ._edits import hide_from_dynamo
+
+T = TypeVar("T")
+_KEY = __package__
+
+
+class _Owner:
+    """Ends with its thread's Python state, which is before `join` returns."""
+
+    def __init__(self) -> None:
+        self.values: dict[object, Any] = {}
+        self.keys = {_KEY}
+        self._thread = threading.get_ident(), os.getpid()
+
+    def __del__(self) -> None:
+        # Left in C++, the objects would be freed later, and abort a process that is ending by then.
+        remove = getattr(sys.modules["torch"]._C, "_remove_obj_from_tls", None)  # from 2.13
+        if remove and self._thread == (threading.get_ident(), os.getpid()):
+            for key in self.keys:
+                remove(key)
+
+
+_here = threading.local()
+
+
+def _owner() -> _Owner:
+    if not hasattr(_here, "owner"):
+        _here.owner = _Owner()
+    owner: _Owner = _here.owner
+    return owner
+
+
+def stash(key: str, value: object) -> None:
+    """Put an object in torch's own thread-local state, which a backward pass takes along."""
+    _owner().keys.add(key)
+    sys.modules["torch"]._C._stash_obj_in_tls(key, value)
+
+
+class Inherited(Generic[T]):
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._torch_c = make, sys.modules["torch"]._C
+        hide_from_dynamo(Inherited.get, Inherited.peek, with_callees=True)
+
+    def get(self) -> T:
+        if self._torch_c._is_key_in_tls(_KEY):
+            values = self._torch_c._get_obj_in_tls(_KEY)
+        else:
+            stash(_KEY, values := _owner().values)
+        if self not in values:
+            values[self] = self._make()
+        value: T = values[self]
+        return value
+
+    def peek(self) -> T | None:
+        """The value if there is one already."""
+        if not self._torch_c._is_key_in_tls(_KEY):
+            return None
+        value: T | None = self._torch_c._get_obj_in_tls(_KEY).get(self)
+        return value

@@ -1,0 +1,21 @@
+"""The generators that AOTAutograd, Inductor and CUDA graphs save and restore (every release).
+
+Other threads draw the same random numbers twice.
+"""
+
+import sys
+from types import ModuleType
+
+from .._code_swap import rebind_globals
+from .._edits import View
+from .._patch import Edit, Patch, require
+from .._saved_state import generators
+
+
+def _plan(utils: ModuleType) -> list[Edit]:
+    torch = sys.modules["torch"]
+    preserve = require(utils, "preserve_rng_state")
+    return [rebind_globals(preserve, "preserve_rng_state", torch=View(torch, **generators(torch)))]
+
+
+PATCH = Patch("backend_restores", "torch._dynamo.utils", _plan)

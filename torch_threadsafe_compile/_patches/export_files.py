@@ -1,0 +1,22 @@
+"""What saving and loading an exported program keeps in globals (every release).
+
+Overlapping saves raise "Refusing to stomp on existing FakeTensor reducer", and overlapping loads
+"_CURRENT_DESERIALIZER is already set". Each kind now has a lock, and neither waits for a compile.
+"""
+
+from types import ModuleType
+
+from .._edits import WrapFunction
+from .._patch import Edit, Patch, require
+from .._patient_lock import PatientLock
+
+
+def _plan(serialize: ModuleType) -> list[Edit]:
+    saving, loading = PatientLock("saving a program"), PatientLock("loading a program")
+    return [
+        WrapFunction(serialize, "serialize_torch_artifact", saving.around),
+        WrapFunction(require(serialize, "GraphModuleDeserializer"), "deserialize", loading.around),
+    ]
+
+
+PATCH = Patch("export_files", "torch._export.serde.serialize", _plan)

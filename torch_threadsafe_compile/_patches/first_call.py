@@ -1,0 +1,96 @@
+"""Dynamo's cache lookup, made before the wait for the lock and not again (every release).
+
+Threads that make the same first call each compile it, until they hit the recompile limit. Now each
+looks again once it has the lock. C can run code only from a new cache entry, so a match comes back
+behind a guard that never passes, and such entries do not count toward the limits.
+"""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+from .._edits import WrapFunction
+from .._patch import Edit, Patch, Unsupported, require
+from .._threads import single_threaded
+
+_REASON = "not a compile: this entry served one call with the code that another thread compiled"
+
+
+class _SecondLook:
+    """Dynamo's lock guards all of this."""
+
+    def __init__(self, convert_frame: ModuleType) -> None:
+        self._in_c = sys.modules["torch"]._C._dynamo.eval_frame
+        self._signature = inspect.signature(require(convert_frame, "_compile"))
+        if {"code", "locals", "compiler_fn", "export"} - self._signature.parameters.keys():
+            raise Unsupported("_compile has other parameters")
+        self._guards = sys.modules["torch._dynamo.guards"]
+        self._never_passes = require(self._guards, "DeletedGuardManagerWrapper")
+        self._compile_counts = require(convert_frame, "FRAME_COMPILE_COUNTER")
+        self._entries = require(self._in_c, "_debug_get_cache_entry_list")
+        self._region = getattr(self._in_c, "get_eval_frame_isolate_recompiles_id", lambda: -1)
+        self._compiled_for: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        # C enters a result in the cache only after the lock is released.
+        self._on_the_way: list[tuple[weakref.ref[CodeType], weakref.ref[Any]]] = []
+
+    def compile(self, compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+        given = self._signature.bind(*args, **kwargs).arguments
+        if given["export"]:
+            return compile_(*args, **kwargs)
+        backend = sys.modules["torch._dynamo.eval_frame"].innermost_backend(given["compiler_fn"])
+        purpose = (backend, self._region())
+        if self._may_reuse():
+            for entry in self._candidates(given["code"]):
+                guards = entry.guard_manager
+                if self._compiled_for.get(guards) == purpose and guards.check(given["locals"]):
+                    self._compile_counts[given["compile_id"].frame_id] -= 1
+                    return self._once(entry)
+        result = compile_(*args, **kwargs)
+        if result.guarded_code is not None:
+            self._compiled_for[result.guarded_code.guard_manager] = purpose
+            self._on_the_way = [pair for pair in self._on_the_way if pair[1]() is not None]
+            self._on_the_way.append((weakref.ref(given["code"]), weakref.ref(result.guarded_code)))
+        return result
+
+    def cache_size(self, compute: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+        size, (frame, *_) = compute(*args, **kwargs), args
+        spent = sum(
+            getattr(entry.guard_manager, "invalidation_reason", None) is _REASON
+            for entry in self._entries(frame.f_code)
+        )
+        for total in ("num_cache_entries", "total_cache_entries_all_regions"):
+            if hasattr(size, total):
+                setattr(size, total, max(getattr(size, total) - spent, 0))
+        return size
+
+    def _may_reuse(self) -> bool:
+        # With guard collectives, a miss on any rank makes every rank compile.
+        collectives = sys.modules["torch._dynamo.distributed"]._GUARD_PG is not None
+        return not collectives and not single_threaded()
+
+    def _candidates(self, code: CodeType) -> Iterator[Any]:
+        results = [result() for source, result in self._on_the_way if source() is code]
+        yield from self._entries(code)
+        yield from filter(None, results)
+
+    def _once(self, entry: Any) -> Any:
+        guards = self._never_passes(_REASON)
+        guards.root.add_lambda_guard(lambda _locals: False, [_REASON], None)
+        # An entry counts toward `recompile_limit` if the frame has the objects that it names.
+        guards.id_matched_objs = {"": weakref.ref(_SecondLook)}
+        types = sys.modules["torch._dynamo.types"]
+        return types.wrap_guarded_code(types.GuardedCode(entry.code, guards, entry.compile_id))
+
+
+def _plan(convert_frame: ModuleType) -> list[Edit]:
+    look = _SecondLook(convert_frame)
+    return [
+        WrapFunction(convert_frame, "compute_cache_size", look.cache_size),
+        WrapFunction(convert_frame, "_compile", look.compile),
+    ]
+
+
+PATCH = Patch("first_call", "torch._dynamo.convert_frame", _plan, emulates=True)

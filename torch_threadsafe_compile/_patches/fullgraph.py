@@ -1,0 +1,159 @@
+"""The C globals that a `fullgraph=True` call sets while it runs (to torch 2.15).
+
+Meanwhile other threads' code after a graph break runs uncompiled, and overlapping calls can leave
+it so. With other threads about, the globals now stay off and we do their two jobs: nothing that the
+compiled frame calls is compiled, and (from 2.12) the frames that ran compiled are counted.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._dynamo_callback import WrapCallback
+from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._patch import Edit, NotNeeded, Patch, require, torch_release
+from .._threads import callers, single_threaded
+
+_OFF = -1
+
+
+class _Call(threading.local):
+    """The outermost `fullgraph=True` call of this thread."""
+
+    uses_c = False
+    compiled_frames = _OFF
+    forbids_nested_compiles = False
+
+    def leaves_it_to_c(self, begins: bool) -> bool:
+        """Torch's own way serves a single thread, and a call that began before `enable()`."""
+        if self.compiled_frames != _OFF or (begins and not self.uses_c and not single_threaded()):
+            return False
+        self.uses_c = begins
+        return True
+
+
+_call = _Call()
+
+
+class _CacheHits:
+    """Counts through the hook that C calls after each lookup, and keeps serving torch's own."""
+
+    def __init__(self, set_hook: Callable[[Any], Any]) -> None:
+        self._set_hook, self._lock = set_hook, threading.Lock()
+        self._installed, self._other = False, None
+
+    def install(self) -> None:
+        if not self._installed:
+            with self._lock:
+                if not self._installed:
+                    self._other, self._installed = self._set_hook(self.on_lookup), True
+
+    def remove(self) -> None:
+        with self._lock:
+            if self._installed:
+                self._set_hook(self._other)
+                self._installed = False
+
+    def set_other(self, set_hook: Callable[[Any], Any], _self: None, args: Any, _kwargs: Any) -> Any:
+        with self._lock:
+            if not self._installed:
+                return set_hook(*args)
+            before, (self._other,) = self._other, args
+            return before
+
+    def on_lookup(self, hit: bool) -> bool:
+        if self._other is not None:
+            hit = self._other(hit)
+        if hit and _call.compiled_frames != _OFF:
+            _call.compiled_frames += 1
+        return hit
+
+
+def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
+    in_c = sys.modules["torch"]._C._dynamo.eval_frame
+    set_count_in_c = require(eval_frame, "set_fullgraph_compiled_frame_count")
+    set_forbids_in_c = require(eval_frame, "set_fullgraph_error_on_nested_compile")
+    hits = _CacheHits(require(in_c, "set_guard_complete_hook"))
+
+    def set_count(count: int) -> int:
+        if _call.leaves_it_to_c(begins=count != _OFF):
+            return int(set_count_in_c(count))
+        hits.install()
+        before = _call.compiled_frames
+        if _OFF in (before, count):  # a nested call leaves the count alone
+            _call.compiled_frames = count
+        return before
+
+    def set_forbids(forbids: bool) -> bool:
+        before, _call.forbids_nested_compiles = _call.forbids_nested_compiles, forbids
+        set_forbids_in_c(forbids)  # C reads it only while it counts
+        return before
+
+    hide_from_dynamo(set_count, set_forbids, with_callees=True)
+    return [
+        Actions(lambda: None, hits.remove),
+        WrapFunction(in_c, "set_guard_complete_hook", hits.set_other),
+        SetAttribute(eval_frame, "set_fullgraph_compiled_frame_count", set_count),
+        SetAttribute(eval_frame, "set_fullgraph_error_on_nested_compile", set_forbids),
+    ]
+
+
+def _plan_override(eval_frame: ModuleType) -> list[Edit]:
+    """torch 2.11 has one global, and counts nothing."""
+    set_in_c = require(eval_frame, "set_eval_frame_override")
+    modes = require(eval_frame, "_EvalFrameOverride")
+
+    def set_override(mode: Any) -> Any:
+        if _call.leaves_it_to_c(begins=mode != modes.NONE):
+            return set_in_c(mode)
+        before = modes.ERROR if _call.forbids_nested_compiles else modes.SKIP
+        before = modes.NONE if _call.compiled_frames == _OFF else before
+        _call.compiled_frames = _OFF if mode == modes.NONE else 1
+        _call.forbids_nested_compiles = mode == modes.ERROR
+        return before
+
+    hide_from_dynamo(set_override, with_callees=True)
+    return [SetAttribute(eval_frame, "set_eval_frame_override", set_override)]
+
+
+def _plan(dynamo: ModuleType) -> list[Edit]:
+    if torch_release() >= (2, 16):
+        raise NotNeeded("this torch keeps the state per thread")
+    eval_frame, convert_frame = require(dynamo, "eval_frame"), require(dynamo, "convert_frame")
+    compiled_codes = require(convert_frame, "output_codes")
+    failing = require(convert_frame, "get_fail_callback")
+
+    def is_below_compiled_frame() -> bool:
+        if _call.compiled_frames > 0:
+            for frame in callers():
+                if frame.f_code in compiled_codes:
+                    return True
+                if frame.f_globals is vars(eval_frame) and frame.f_code.co_name == "compile_wrapper":
+                    break
+        return False
+
+    def decline_frames_below() -> contextlib.AbstractContextManager[object]:
+        if _call.forbids_nested_compiles or not is_below_compiled_frame():
+            return contextlib.nullcontext()
+        return contextlib.nullcontext(convert_frame.ConvertFrameReturn(apply_to_code=False))
+
+    def count_compile(compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+        if is_below_compiled_frame():
+            return failing(lambda: compile_(*args, **kwargs))()
+        result = compile_(*args, **kwargs)
+        if _call.compiled_frames != _OFF and result.guarded_code is not None:
+            _call.compiled_frames += 1
+        return result
+
+    counts = "set_fullgraph_compiled_frame_count" in vars(eval_frame)
+    return [
+        WrapCallback(convert_frame, decline_frames_below),
+        WrapFunction(convert_frame, "_compile", count_compile),
+        *(_plan_counter if counts else _plan_override)(eval_frame),
+    ]
+
+
+PATCH = Patch("fullgraph", "torch._dynamo", _plan, emulates=True)

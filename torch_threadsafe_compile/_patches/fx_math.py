@@ -1,0 +1,34 @@
+"""The wrappers that `symbolic_trace` puts in place of the functions of `math` (every release).
+
+Other threads' warm functions that use `math` fail their guards. Only the tracing thread sees them
+now.
+"""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._edits import WrapFunction
+from .._overlay import lay_over, lift
+from .._patch import Edit, Patch, require
+
+
+def _patch(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    if fx_patch.frame_dict is vars(math):
+        lay_over(math, fx_patch.fn_name, fx_patch.new_fn)
+    else:
+        original()
+
+
+def _revert(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    if fx_patch.frame_dict is not vars(math) or not lift(math, fx_patch.fn_name, fx_patch.new_fn):
+        original()
+
+
+def _plan(symbolic_trace: ModuleType) -> list[Edit]:
+    record = require(symbolic_trace, "_PatchedFnSetItem")
+    return [WrapFunction(record, "revert", _revert), WrapFunction(record, "patch", _patch)]
+
+
+PATCH = Patch("fx_math", "torch.fx._symbolic_trace", _plan)

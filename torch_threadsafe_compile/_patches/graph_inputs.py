@@ -1,0 +1,67 @@
+"""The table through which a running graph reaches streams, events and other objects (every release).
+
+Each compiled call that needs it refills it, and each compile empties it. A graph in another thread
+then gets the wrong object, or raises "Index not registered in index_to_user_object_weakref".
+"""
+
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from .._edits import Actions, SetAttribute, hide_from_dynamo
+from .._inherited import Inherited
+from .._patch import Edit, Patch, require
+
+
+class _Table:
+    """A list or dict for each thread. One that was from-imported serves the real one after undo."""
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._own, self._active = real, Inherited[Any](type(real)), False
+
+    def _get(self) -> Any:
+        return self._own.get() if self._active else self._real
+
+    def activate(self) -> None:
+        self._active = True
+
+    def deactivate(self) -> None:
+        self._active = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._get(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._get()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._get()[key] = value
+
+    def __len__(self) -> int:
+        return len(self._get())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._get())
+
+
+_tables: dict[str, _Table] = {}
+
+
+def _plan(inputs: ModuleType) -> list[Edit]:
+    hide_from_dynamo(
+        *(member for member in vars(_Table).values() if callable(member)), with_callees=True
+    )
+    edits: list[Edit] = []
+    for name in ("index_to_external_object_weakref", "keep_alive"):
+        real = require(inputs, name)
+        table = _tables.setdefault(name, _Table(real))
+        importer = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers", inputs)
+        edits.append(Actions(table.activate, table.deactivate))
+        for module in {inputs, importer}:
+            if vars(module).get(name) is real:
+                edits.append(SetAttribute(module, name, table))
+    return edits
+
+
+PATCH = Patch("graph_inputs", "torch._dynamo.graph_bytecode_inputs", _plan)

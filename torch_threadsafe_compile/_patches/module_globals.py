@@ -1,0 +1,35 @@
+"""Module globals that are set for the length of one call, and need nothing but to be per thread."""
+
+from types import ModuleType
+
+from .._patch import Edit, Patch
+from .._per_thread import per_thread_globals
+
+
+def _patch(name: str, module: str, **idle_values: object) -> Patch:
+    return Patch(name, module, lambda found: per_thread_globals(found, idle_values))
+
+
+def _plan_graph_break_flag(utils: ModuleType) -> list[Edit]:
+    idle_values: dict[str, object] = {"_error_on_graph_break": False}
+    if "_cudagraph_override" in vars(utils):  # set in the same way by newer releases
+        idle_values["_cudagraph_override"] = None
+    return per_thread_globals(utils, idle_values)
+
+
+def _plan_fake_kernel_context(fake_impl: ModuleType) -> list[Edit]:
+    return per_thread_globals(fake_impl, {"global_ctx_getter": fake_impl.get_none})
+
+
+PATCHES = (
+    # A compile lifts the current trace's patches, which must be its own thread's.
+    _patch("fx_current_patcher", "torch.fx._symbolic_trace", CURRENT_PATCHER=None),
+    # During a compile, other threads' new graphs become `_LazyGraphModule`s.
+    _patch("fx_lazy_graph_flag", "torch.fx._lazy_graph_module", _use_lazy_graph_module_flag=False),
+    # Overlapping calls of compiled modules leave it true, which turns `ModTracker` off.
+    _patch("optimized_module_flag", "torch._dynamo.eval_frame", _in_optimized_module=False),
+    # One thread's `error_on_graph_break(True)` makes graph breaks an error in all.
+    Patch("graph_break_flag", "torch._dynamo.utils", _plan_graph_break_flag),
+    # `torch.library.get_ctx()` in one thread's fake kernel gets the context of another's.
+    Patch("fake_kernel_context", "torch._library.fake_impl", _plan_fake_kernel_context),
+)

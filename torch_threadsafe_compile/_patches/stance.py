@@ -1,0 +1,123 @@
+"""The stance that `set_stance` sets, even for the length of a `with` block (every release).
+
+Other threads run eagerly, or skip their guards and compute wrong values. A stance that is entered,
+or used as a decorator, now holds for its thread alone. A plain call still holds for all.
+"""
+
+import dis
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from .._edits import Actions, WrapFunction, hide_from_dynamo
+from .._inherited import Inherited
+from .._patch import Edit, Patch, require
+from .._threads import callers, single_threaded
+
+
+class _Stances:
+    """Stands in for torch's stance while any block is open. `_lock` guards all but lookups."""
+
+    def __init__(self, eval_frame: Any) -> None:
+        self._eval_frame, self._lock = eval_frame, threading.RLock()
+        self._entered = Inherited[list[Any]](list)
+        self._open_blocks, self._shared = 0, None
+
+    def __getattr__(self, name: str) -> Any:
+        entered = self._entered.peek()
+        if not entered:
+            return getattr(self._shared, name)
+        # C has one flag for all threads. Checking the guards anyway is slower, but never wrong.
+        if name == "skip_guard_eval_unsafe":
+            return entered[-1].skip_guard_eval_unsafe and single_threaded()
+        return getattr(entered[-1], name)
+
+    def check_only(self, set_stance: Callable[..., Any], _self: None, _args: Any, _kw: Any) -> Any:
+        """Torch's own setter still refuses inside a compiled region, but changes nothing."""
+        with self._lock:
+            in_force = set_stance(self._eval_frame._stance)
+            return (self._entered.peek() or [self._shared])[-1] if in_force is self else in_force
+
+    def create(self, init: Callable[..., None], block: Any, args: Any, kwargs: Any) -> None:
+        init(*args, **kwargs)
+        block._holds_for_a_block = _result_goes_to_with()
+        if not block._holds_for_a_block:
+            self._assign(block.stance)
+
+    def decorate(self, call: Callable[..., Any], block: Any, args: Any, kwargs: Any) -> Any:
+        self._retract(block)
+        return call(*args, **kwargs)
+
+    def enter(self, enter: Callable[[], None], block: Any, _args: Any, _kwargs: Any) -> None:
+        enter()
+        with self._lock:
+            self._retract(block)
+            self._entered.get().append(block.stance)
+            self._open_blocks += 1
+            if self._eval_frame._stance is not self:
+                self._shared, self._eval_frame._stance = self._eval_frame._stance, self
+
+    def exit(self, exit_: Callable[..., None], block: Any, args: Any, kwargs: Any) -> None:
+        exit_(*args, **kwargs)
+        with self._lock:
+            if not self._entered.peek():  # entered before `enable()`
+                self._assign(block.prev)
+                return
+            self._entered.get().pop()
+            self._open_blocks -= 1
+            if not self._open_blocks:
+                self.step_aside()
+
+    def step_aside(self) -> None:
+        with self._lock:
+            if self._eval_frame._stance is self:
+                stance = (self._entered.peek() or [self._shared])[-1]
+                self._eval_frame._stance = stance
+
+    def _retract(self, block: Any) -> None:
+        if not vars(block).get("_holds_for_a_block"):
+            block._holds_for_a_block = True
+            self._assign(block.prev)
+
+    def _assign(self, stance: Any) -> None:
+        with self._lock:
+            if entered := self._entered.peek():
+                entered[-1] = stance
+            elif self._eval_frame._stance is self:
+                self._shared = stance
+            else:
+                self._eval_frame._stance = stance
+
+
+def _result_goes_to_with() -> bool:
+    """torch sets a stance as it creates the object, when only the caller's code shows its use."""
+    for frame in callers():
+        ahead = _next_operations(frame)
+        if ahead[0] != "RETURN_VALUE":
+            return ahead[0] == "BEFORE_WITH" or ahead[:2] == ["COPY", "LOAD_SPECIAL"]  # from 3.14
+    return False
+
+
+def _next_operations(frame: FrameType) -> list[str]:
+    opcodes = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 32 : 2]
+    return [name for name in map(dis.opname.__getitem__, opcodes) if name != "CACHE"] or [""]
+
+
+def _plan(decorators: ModuleType) -> list[Edit]:
+    eval_frame = sys.modules["torch._dynamo.eval_frame"]
+    require(eval_frame, "_stance")
+    stances, block = _Stances(eval_frame), require(decorators, "set_stance")
+    hide_from_dynamo(_Stances.__getattr__, _result_goes_to_with, with_callees=True)
+    return [
+        Actions(lambda: None, stances.step_aside),
+        WrapFunction(block, "__exit__", stances.exit),
+        WrapFunction(block, "__enter__", stances.enter),
+        WrapFunction(block, "__call__", stances.decorate),
+        WrapFunction(block, "__init__", stances.create),
+        WrapFunction(decorators, "_set_stance", stances.check_only),
+    ]
+
+
+PATCH = Patch("stance", "torch._dynamo.decorators", _plan, emulates=True)

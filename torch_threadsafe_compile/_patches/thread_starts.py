@@ -1,0 +1,38 @@
+"""Who starts threads, which the patches that leave restores out need to know (every release).
+
+A thread that starts and ends within a compile leaves no clock to read, and its draws would be
+undone. Threads that torch starts for itself, on the other hand, must not count as company.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .. import _threads
+from .._edits import WrapFunction, hide_from_dynamo
+from .._patch import Edit, Patch
+
+_HELPER_MAKERS = ("torch._inductor", "torch._dynamo", "triton", "tqdm._monitor")
+
+
+def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwargs: Any) -> None:
+    modules = map(_threads.module_of, _threads.callers())
+    starter = next((m for m in modules if m.partition(".")[0] not in sys.stdlib_module_names), "")
+    if starter.startswith(_HELPER_MAKERS) or (
+        not starter and threading.current_thread() in _threads.helpers
+    ):
+        _threads.helpers.add(thread)
+    elif thread not in _threads.helpers:
+        _threads.count_start()
+    start(*args, **kwargs)
+
+
+def _plan(_torch: ModuleType) -> list[Edit]:
+    edit = WrapFunction(threading.Thread, "start", _start)
+    hide_from_dynamo(_start, with_callees=True)
+    return [edit]
+
+
+PATCH = Patch("thread_starts", "torch", _plan)
