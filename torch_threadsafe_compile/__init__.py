@@ -45,7 +45,9 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def enabled(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False) -> Iterator[None]:
+def enabled(
+    *, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False
+) -> Iterator[None]:
     """`enable()` for a `with` block, or for each call of a plain function under `@enabled()`.
 
     It nests, and any thread may enter it. The effect is process-wide while anyone is inside.

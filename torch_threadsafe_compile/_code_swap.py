@@ -57,7 +57,9 @@ def route_through_module(module: ModuleType, names: frozenset[str]) -> list[Swap
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
     needs: dict[str, object] = {"torch": sys.modules["torch"]}
-    return [SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)]
+    return [
+        SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)
+    ]
 
 
 class _QualifyGlobals(ast.NodeTransformer):

@@ -44,7 +44,9 @@ class PlainGraph:
             self._torch._C._cuda_endAllocateToPool(self._device, self._pool)
         try:
             flags = ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
-            self._call("cudaGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
+            self._call(
+                "cudaGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags
+            )
         finally:
             self._runtime.cudaGraphDestroy(graph)
 

@@ -1,10 +1,15 @@
+import io
+import logging
+import threading
+
 import pytest
 import torch
 from torch import nn
 
 import torch_threadsafe_compile as library
-from tests.harness import ChildFailed, in_fresh_process
-from torch_threadsafe_compile._turn import TURNS
+from tests.harness import PATIENCE, ChildFailed, Gate, beside, in_fresh_process, spawn_until
+from torch_threadsafe_compile._patches import cuda_capture
+from torch_threadsafe_compile._patient_lock import PatientLock
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"
@@ -34,30 +39,111 @@ def backend_calling(hook):
     return backend
 
 
+def on_waiting(action):
+    """Call `action` in any thread that is about to wait for one of the library's locks."""
+    wait_for_lock, wait_for_device = PatientLock._wait, cuda_capture._Gate._wait
+
+    def before_lock(lock, may_share):
+        if lock._depths:
+            action()
+        wait_for_lock(lock, may_share)
+
+    def before_device(gate, others):
+        if others():
+            action()
+        wait_for_device(gate, others)
+
+    PatientLock._wait, cuda_capture._Gate._wait = before_lock, before_device
+
+
 def count_waiting_as_reached(gate):
     """A thread that must wait for its turn has come as far as it can."""
-    wait = TURNS._wait
+    on_waiting(gate.reached.set)
 
-    def announce(*args):
-        if TURNS._depths:
-            gate.reached.set()
-        wait(*args)
 
-    TURNS._wait = announce
+def forbid_waiting():
+    on_waiting(lambda: pytest.fail("had to wait for another thread"))
+
+
+def library_log():
+    log = io.StringIO()
+    logging.getLogger("torch_threadsafe_compile").addHandler(logging.StreamHandler(log))
+    return log
+
+
+class Counting:
+    """A backend that counts its compiles, and the runs of what it compiled."""
+
+    def __init__(self, on_compile=lambda: None, on_run=lambda: None):
+        self.compiles, self.runs = [], []
+        self._on_compile, self._on_run = on_compile, on_run
+
+    def __call__(self, graph, _inputs):
+        self.compiles.append(graph)
+        self._on_compile()
+
+        def run(*args):
+            self.runs.append(threading.get_ident())
+            self._on_run()
+            return graph.forward(*args)
+
+        return run
+
+
+def compile_cold(pause):
+    return torch.compile(lambda x: x + 1, backend=backend_calling(pause))(X)
+
+
+def export(pause):
+    return torch.export.export(Pausing(pause), (X,), strict=False)
+
+
+def while_parked(parked_work, work):
+    """Return the result of `work`, run while another thread is inside `parked_work(pause)`."""
+    gate = Gate()
+    return beside(gate, lambda: parked_work(gate.park), work)[1]
+
+
+def first_in_first_out(first, second):
+    """Start `second` while `first` is parked, then let them finish in the order they began."""
+    first_gate, second_gate = Gate(), Gate()
+    first_future = spawn_until(first_gate, first, first_gate.park)
+    count_waiting_as_reached(second_gate)
+    second_future = spawn_until(second_gate, second, second_gate.park)
+    first_gate.open()
+    first_result = first_future.result(PATIENCE)
+    second_gate.open()
+    return first_result, second_future.result(PATIENCE)
+
+
+def overlap_at(owner, name, work):
+    """Overlap two calls of `work` at a function of torch's that lies outside any other turn."""
+    here, function = threading.local(), getattr(owner, name)
+
+    def pause_first(*args, **kwargs):
+        here.pause()
+        return function(*args, **kwargs)
+
+    def run(pause):
+        here.pause = pause
+        return work()
+
+    setattr(owner, name, pause_first)
+    results = first_in_first_out(run, run)
+    setattr(owner, name, function)
+    return results
 
 
 def check_race(race, patch, symptom):
     """The race is harmless with the library, and shows `symptom` with this one patch left out."""
-    if in_fresh_process(_run_race, race, None)[patch]["state"] == "not needed":
+    if in_fresh_process(_run_race, race, [])[patch]["state"] == "not needed":
         return
     with pytest.raises(ChildFailed, match=symptom):
-        in_fresh_process(_run_race, race, patch)
+        in_fresh_process(_run_race, race, [patch])
 
 
 def _run_race(race, left_out):
-    registry = library._REGISTRY
-    registry._patches = [patch for patch in registry._patches if patch.name != left_out]
-    library.enable(strict=True)
+    library.enable(strict=True, skip=left_out)
     race()
     return library.status()
 

@@ -4,7 +4,7 @@ from torch import nn
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
 
-from .support import X, backend_calling, check_race, fresh, traced_modules
+from .support import X, backend_calling, check_race, forbid_waiting, fresh, traced_modules
 
 
 def eager_module_beside_a_trace():
@@ -36,12 +36,10 @@ def test_a_warm_module_neither_recompiles_nor_waits_beside_a_trace():
     gate, compiles, module = Gate(), [], nn.Sequential(WithGraphBreak())
     compiled = torch.compile(module, backend=backend_calling(lambda: compiles.append(1)))
     expected, before = compiled(X), len(compiles)
-    waits = []
-    library._TURNS._wait = waits.append
+    forbid_waiting()
     _, result = beside(gate, lambda: traced_modules(gate.park), lambda: compiled(X))
     assert torch.equal(result, expected)
     assert len(compiles) == before
-    assert set(waits) == {False}  # the trace's own turns, and no compile's
 
 
 @fresh

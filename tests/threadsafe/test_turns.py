@@ -1,7 +1,5 @@
 """The patches that make traces and compiles take turns, and the turn itself."""
 
-import io
-import logging
 import math
 import os
 import threading
@@ -13,47 +11,19 @@ from torch.fx.experimental import proxy_tensor
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until, wait
-from torch_threadsafe_compile import _turn
+from torch_threadsafe_compile import _patient_lock
 
 from .support import (
     Pausing,
     X,
     backend_calling,
     check_race,
-    count_waiting_as_reached,
+    first_in_first_out,
     fresh,
+    library_log,
+    overlap_at,
     traced_modules,
 )
-
-
-def first_in_first_out(first, second):
-    """Start `second` while `first` is parked, then let them finish in the order they began."""
-    first_gate, second_gate = Gate(), Gate()
-    first_future = spawn_until(first_gate, first, first_gate.park)
-    count_waiting_as_reached(second_gate)
-    second_future = spawn_until(second_gate, second, second_gate.park)
-    first_gate.open()
-    first_result = first_future.result(PATIENCE)
-    second_gate.open()
-    return first_result, second_future.result(PATIENCE)
-
-
-def overlap_at(owner, name, work):
-    """Overlap two calls of `work` at a function of torch's that lies outside any other turn."""
-    here, function = threading.local(), getattr(owner, name)
-
-    def pause_first(*args, **kwargs):
-        here.pause()
-        return function(*args, **kwargs)
-
-    def run(pause):
-        here.pause = pause
-        return work()
-
-    setattr(owner, name, pause_first)
-    results = first_in_first_out(run, run)
-    setattr(owner, name, function)
-    return results
 
 
 def trace_with_math(pause):
@@ -175,9 +145,8 @@ def test_only_the_turn_runs_without_autograd_threads():
 @fresh
 def test_traced_code_may_wait_for_a_worker_that_traces():
     library.enable()
-    _turn.STALL_SECONDS = 0.05
-    log = io.StringIO()
-    logging.getLogger("torch_threadsafe_compile").addHandler(logging.StreamHandler(log))
+    _patient_lock.STALL_SECONDS = 0.05
+    log = library_log()
     inner = []
 
     def wait_for_workers():
@@ -193,7 +162,7 @@ def test_traced_code_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_forked_child_does_not_wait_for_its_parents_trace():
     library.enable()
-    _turn.STALL_SECONDS = PATIENCE * 10
+    _patient_lock.STALL_SECONDS = PATIENCE * 10
     gate = Gate()
 
     def trace_in_a_child():

@@ -40,7 +40,9 @@ def _view_of(torch: ModuleType) -> View:
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     settings_now = require(convert_frame, "GlobalStateGuard")
 
-    def until_settings_hold(compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+    def until_settings_hold(
+        compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any
+    ) -> Any:
         """A graph traced while another thread changed a setting fits neither the old nor the new."""
         for _ in range(_ATTEMPTS - 1):
             settings, activity = settings_now(), Activity()

@@ -141,7 +141,9 @@ def _plan_per_thread(config_module: ModuleType, unset: object) -> list[Edit]:
     def write_back() -> None:
         for entry in _entries(config_module):
             if setting := vars(entry).pop("_setting", None):
-                vars(entry)["user_override"] = setting.get() if _in_main_thread() else setting.shared
+                vars(entry)["user_override"] = (
+                    setting.get() if _in_main_thread() else setting.shared
+                )
 
     def one_for_each_call(patch: Any) -> Any:
         """A patch that decorates a function keeps the old values of one call at a time."""

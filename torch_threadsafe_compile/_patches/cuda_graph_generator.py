@@ -44,7 +44,9 @@ def _watch_for_draws(torch: ModuleType, verdict: _Verdict, device: int) -> Any:
     def draws(operator: Any, args: Any, kwargs: Any) -> bool:
         if not hasattr(operator, "_schema"):
             return "rng" in operator.name()
-        given = dict(zip((a.name for a in operator._schema.arguments), args, strict=False), **kwargs)
+        given = dict(
+            zip((a.name for a in operator._schema.arguments), args, strict=False), **kwargs
+        )
         is_attention = any(a.name == "dropout_p" for a in operator._schema.arguments)
         is_seeded = torch.Tag.nondeterministic_seeded in operator.tags
         return is_seeded and (not is_attention or bool(given.get("dropout_p")))
@@ -52,7 +54,9 @@ def _watch_for_draws(torch: ModuleType, verdict: _Verdict, device: int) -> Any:
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc, name-defined]
         supports_higher_order_operators = True
 
-        def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             kwargs = kwargs or {}
             # A custom operator is opaque, so it is blamed for any draw that is made while it runs.
             is_opaque = operator.namespace not in ("aten", "inductor")

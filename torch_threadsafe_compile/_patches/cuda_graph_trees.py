@@ -134,7 +134,9 @@ def _plan(trees: ModuleType) -> list[Edit]:
 
     def per_thread(cudagraphify: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         model, _inputs, *rest = args
-        return _FunctionPerThread(lambda inputs: cudagraphify(model, inputs, *rest, **kwargs), lease)
+        return _FunctionPerThread(
+            lambda inputs: cudagraphify(model, inputs, *rest, **kwargs), lease
+        )
 
     def mark_own_backward(_original: object, first: Any, _args: Any, _kwargs: Any) -> None:
         """A backward pass that is not captured tells the manager of the thread that compiled it."""

@@ -57,7 +57,9 @@ class _CacheHits:
                 self._set_hook(self._other)
                 self._installed = False
 
-    def set_other(self, set_hook: Callable[[Any], Any], _self: None, args: Any, _kwargs: Any) -> Any:
+    def set_other(
+        self, set_hook: Callable[[Any], Any], _self: None, args: Any, _kwargs: Any
+    ) -> Any:
         with self._lock:
             if not self._installed:
                 return set_hook(*args)
@@ -131,7 +133,10 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
             for frame in callers():
                 if frame.f_code in compiled_codes:
                     return True
-                if frame.f_globals is vars(eval_frame) and frame.f_code.co_name == "compile_wrapper":
+                if (
+                    frame.f_globals is vars(eval_frame)
+                    and frame.f_code.co_name == "compile_wrapper"
+                ):
                     break
         return False
 
