@@ -38,13 +38,18 @@ def rebind_globals(decorated: object, qualname: str, **stand_ins: object) -> Swa
         if (function := getattr(function, "__wrapped__", None)) is None:
             raise Unsupported(f"{qualname} was replaced")
     code = function.__code__
-    for name in stand_ins:
-        uses = {step.opname for step in dis.get_instructions(code) if step.argval == name}
-        if uses - {"LOAD_CONST"} != {"LOAD_GLOBAL"}:
+    names, instructions, needs = list(code.co_names), bytearray(code.co_code), {}
+    for name, stand_in in stand_ins.items():
+        steps = dis.get_instructions(code)
+        loads = [step for step in steps if (step.opname, step.argval) == ("LOAD_GLOBAL", name)]
+        if not loads or len(names) >= 128:  # a larger index would not fit in the instruction
             raise Unsupported(f"{qualname} does not use {name} as a plain global")
-    renamed = {name: f"_threadsafe_{code.co_name}_{name}" for name in stand_ins}
-    code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
-    return SwapCode(function, code, {renamed[name]: stand_ins[name] for name in stand_ins})
+        for load in loads:  # the lowest bit of the argument is a flag
+            instructions[load.offset + 1] = len(names) << 1 | instructions[load.offset + 1] & 1
+        names.append(f"_threadsafe_{code.co_name}_{name}")
+        needs[names[-1]] = stand_in
+    code = code.replace(co_names=tuple(names), co_code=bytes(instructions))
+    return SwapCode(function, code, needs)
 
 
 def route_through_module(module: ModuleType, names: frozenset[str]) -> list[SwapCode]:

@@ -43,7 +43,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
     def until_settings_hold(
         compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any
     ) -> Any:
-        """A graph traced while another thread changed a setting fits neither the old nor the new."""
+        """A graph that was traced across a change of settings fits neither old nor new."""
         for _ in range(_ATTEMPTS - 1):
             settings, activity = settings_now(), Activity()
             try:

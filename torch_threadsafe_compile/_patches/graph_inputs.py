@@ -1,4 +1,4 @@
-"""The table through which a running graph reaches streams, events and other objects (every release).
+"""The table through which a running graph reaches streams and other objects (every release).
 
 Each compiled call that needs it refills it, and each compile empties it. A graph in another thread
 then gets the wrong object, or raises "Index not registered in index_to_user_object_weakref".

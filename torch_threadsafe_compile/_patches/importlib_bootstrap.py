@@ -1,4 +1,4 @@
-"""torch's first imports of its compiler, whose modules import each other in circles (every release).
+"""The first imports of the compiler, whose modules import each other in circles (every release).
 
 Two threads that enter the circle at different places see half-made modules, and raise ImportError
 or "partially initialized module". One thread at a time now imports modules of torch.

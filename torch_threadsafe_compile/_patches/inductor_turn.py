@@ -1,4 +1,4 @@
-"""What AOTAutograd and Inductor keep in globals when they are called without Dynamo (every release).
+"""What AOTAutograd and Inductor keep in globals when called without Dynamo (every release).
 
 `torch._inductor.compile`, AOTInductor and `aot_function` do not take Dynamo's lock, so overlapping
 calls share counters, caches and the state of lowering. Each call now takes the turn.

@@ -16,7 +16,7 @@ from .. import _threads
 from .._code_swap import rebind_globals
 from .._dynamo_callback import WrapCallback
 from .._edits import View, WrapFunction, hide_from_dynamo
-from .._patch import Edit, Patch, Unsupported, require
+from .._patch import Edit, Patch, require, torch_release
 from .._saved_state import restoring, saving
 
 _RANDOM = View(random, **saving(random, "getstate"), **restoring(random, "setstate"))
@@ -74,7 +74,7 @@ def _with_own_restore(compile_: Callable[..., Any], _self: None, args: Any, kwar
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     trace_frame = require(convert_frame, "trace_frame")
-    with contextlib.suppress(Unsupported):  # 2.11 restores it in Python
+    if torch_release() < (2, 12):
         return [rebind_globals(trace_frame, "preserve_global_state.<locals>._fn", random=_RANDOM)]
     hide_from_dynamo(_SwallowedCalls.__call__, with_callees=True)
     return [
