@@ -56,7 +56,7 @@ class WrapFunction(SetAttribute):
 
 
 class Actions:
-    def __init__(self, apply: Callable[[], None], undo: Callable[[], None]) -> None:
+    def __init__(self, apply: Callable[[], object], undo: Callable[[], None]) -> None:
         self._apply, self._undo = apply, undo
 
     def apply(self) -> None:

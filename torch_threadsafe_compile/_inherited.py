@@ -1,12 +1,16 @@
 """State that belongs to one thread, and to autograd's device threads while they work for it."""
 
+import atexit
+import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ._edits import hide_from_dynamo
+from ._patch import torch_release
 
 T = TypeVar("T")
 _KEY = __package__
@@ -15,17 +19,28 @@ _KEY = __package__
 class _Owner:
     """Ends with its thread's Python state, which is before `join` returns."""
 
+    last_ended_at = float("-inf")
+    # Held here, since the main thread's owner outlives the module's globals.
+    _now, _get_ident, _get_pid = time.monotonic, threading.get_ident, os.getpid
+
     def __init__(self) -> None:
         self.values: dict[object, Any] = {}
         self.keys = {_KEY}
         self._thread = threading.get_ident(), os.getpid()
+        self._remove = getattr(sys.modules["torch"]._C, "_remove_obj_from_tls", None)  # from 2.13
 
     def __del__(self) -> None:
-        # Left in C++, the objects would be freed later, and abort a process that is ending by then.
-        remove = getattr(sys.modules["torch"]._C, "_remove_obj_from_tls", None)  # from 2.13
-        if remove and self._thread == (threading.get_ident(), os.getpid()):
+        # Left in C++, the objects are freed later, which aborts a process that is ending by then.
+        if self._remove is None:
+            _Owner.last_ended_at = self._now()
+        elif self._thread == (self._get_ident(), self._get_pid()):
             for key in self.keys:
-                remove(key)
+                self._remove(key)
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    time.sleep(max(_Owner.last_ended_at + 0.05 - time.monotonic(), 0))
 
 
 _here = threading.local()
@@ -41,7 +56,14 @@ def _owner() -> _Owner:
 def stash(key: str, value: object) -> None:
     """Put an object in torch's own thread-local state, which a backward pass takes along."""
     _owner().keys.add(key)
+    pay_for_stash(value)
     sys.modules["torch"]._C._stash_obj_in_tls(key, value)
+
+
+def pay_for_stash(value: object) -> None:
+    """torch 2.11 takes no reference to what it stashes, yet drops one when the thread ends."""
+    if torch_release() < (2, 12):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 class Inherited(Generic[T]):

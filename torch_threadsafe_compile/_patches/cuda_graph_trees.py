@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
-from .._inherited import Inherited, stash
+from .._inherited import Inherited, pay_for_stash, stash
 from .._patch import Edit, Patch, require
 from .._patient_lock import PatientLock
 
@@ -45,6 +45,8 @@ class _Lease:
     def __init__(self, made_by_torch: dict[str, Any]) -> None:
         self.trees = _Trees() if made_by_torch else _take_idle() or _Trees()
         vars(self.trees).update(made_by_torch)
+        for stashed_by_torch in made_by_torch.values():
+            pay_for_stash(stashed_by_torch)
         for name in _TORCHS_NAMES:
             stash(name, getattr(self.trees, name))
 
@@ -102,7 +104,7 @@ def _count_calls(tracker: Any, lease: Inherited[_Lease]) -> list[Edit]:
     hide_from_dynamo(Generation.__add__, with_callees=True)
     return [
         Actions(lambda: hold_as(Generation), lambda: hold_as(int)),
-        WrapFunction(tracker, "clear", clear),
+        WrapFunction(tracker if isinstance(tracker, type) else type(tracker), "clear", clear),
     ]
 
 
@@ -149,6 +151,8 @@ def _plan(trees: ModuleType) -> list[Edit]:
     )
     hide_from_dynamo(_FunctionPerThread.__call__)
     edits: list[Edit] = [
+        # The importing thread must take over torch's objects, even if it never uses a graph.
+        Actions(lambda: lease.get() if vars(trees.local) else None, lambda: None),
         *_count_calls(require(trees, "GenerationTracker"), lease),
         SetAttribute(trees, "GenerationTracker", mine),
         SetAttribute(trees, "MarkStepBox", mine),

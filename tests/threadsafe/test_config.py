@@ -1,0 +1,107 @@
+"""Start-up settings reach every thread, and scoped ones stay in theirs."""
+
+import pytest
+import torch
+from torch._dynamo import config
+from torch._inductor import config as inductor_config
+
+import torch_threadsafe_compile as library
+from tests.harness import PATIENCE, spawn
+
+from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
+
+DEFAULT = config.recompile_limit
+
+
+def limit_in_a_worker():
+    return spawn(lambda: config.recompile_limit).result(PATIENCE)
+
+
+def patched(pause):
+    with config.patch(recompile_limit=3):
+        pause()
+        return config.recompile_limit
+
+
+def start_up_and_scoped_settings():
+    config.recompile_limit = 40
+    assert limit_in_a_worker() == 40, "wrong setting"
+    assert while_parked(patched, lambda: config.recompile_limit) == 40, "wrong setting"
+    with config.patch(recompile_limit=5):
+        assert (config.recompile_limit, limit_in_a_worker()) == (5, 40)
+    assert (config.recompile_limit, limit_in_a_worker()) == (40, 40)
+
+
+def test_start_up_and_scoped_settings():
+    check_race(start_up_and_scoped_settings, "config", "wrong setting")
+
+
+@fresh
+def test_a_setting_made_before_enable_reaches_workers_and_outlives_disable():
+    config.recompile_limit = 40
+    with library.enabled(strict=True):
+        assert limit_in_a_worker() == 40
+        config.recompile_limit = 41
+    assert config.recompile_limit == 41
+
+
+@fresh
+def test_a_worker_that_has_left_a_patch_sees_later_settings():
+    library.enable(strict=True)
+
+    def patch_then_read(pause):
+        patched(lambda: None)
+        inductor_config.get_config_copy()
+        pause()
+        seen.extend([config.recompile_limit, inductor_config.get_config_copy()["max_fusion_size"]])
+
+    def assign():
+        config.recompile_limit = inductor_config.max_fusion_size = 40
+
+    seen = []
+    while_parked(patch_then_read, assign)
+    assert seen == [40, 40]
+
+
+@fresh
+def test_overlapping_calls_of_one_patched_function():
+    library.enable(strict=True)
+
+    @config.patch(recompile_limit=3)
+    def decorated(pause):
+        pause()
+        return config.recompile_limit
+
+    def call(pause):
+        return decorated(pause), config.recompile_limit
+
+    assert first_in_first_out(call, call) == ((3, DEFAULT), (3, DEFAULT))
+
+
+@fresh
+def test_dynamic_stays_with_its_call():
+    library.enable(strict=True)
+    backend = Counting()
+
+    def dynamic_call(pause):
+        torch.compile(lambda x: x + 1, backend=Counting(on_run=pause), dynamic=True)(X)
+
+    while_parked(dynamic_call, lambda: torch.compile(lambda x: x + 2, backend=backend)(X))
+    assert len(backend.compiles[0].graph.find_nodes(op="placeholder")) == 1
+
+
+@pytest.mark.gpu
+@fresh
+def test_autograds_threads_see_the_settings_of_their_caller():
+    library.enable(strict=True)
+    config.recompile_limit, seen = 40, []
+
+    def backward():
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        x.register_hook(lambda _: seen.append(config.recompile_limit))
+        (x * 2).sum().backward()
+
+    spawn(backward).result(PATIENCE)
+    spawn(patched, backward).result(PATIENCE)
+    backward()
+    assert seen == [40, 3, 40]

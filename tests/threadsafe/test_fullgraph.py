@@ -1,0 +1,80 @@
+import torch
+import torch.utils.flop_counter
+
+import torch_threadsafe_compile as library
+from tests.harness import PATIENCE, Gate, in_fresh_process, spawn, spawn_until
+
+from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
+
+
+def with_a_break(x):
+    x = x + 1
+    torch._dynamo.graph_break()
+    return x * 2
+
+
+def graphs_run_for_a_break():
+    backend = Counting()
+    assert torch.equal(torch.compile(with_a_break, backend=backend)(X), (X + 1) * 2)
+    return len(backend.runs)
+
+
+def fullgraph_call(pause):
+    return torch.compile(lambda x: x + 1, backend=Counting(on_run=pause), fullgraph=True)(X)
+
+
+def graph_break_beside_fullgraph_calls():
+    assert while_parked(fullgraph_call, graphs_run_for_a_break) == 2, "ran eagerly"
+    for result in first_in_first_out(fullgraph_call, fullgraph_call):
+        assert torch.equal(result, X + 1)
+    assert graphs_run_for_a_break() == 2
+
+
+def test_graph_break_beside_fullgraph_calls():
+    check_race(graph_break_beside_fullgraph_calls, "fullgraph", "ran eagerly")
+
+
+def outcomes_of_fullgraph_calls(with_library):
+    """What the globals in C are there for, in a worker, where the library emulates them."""
+    if with_library:
+        library.enable(strict=True)
+
+    def helper(x):
+        return x.sin()
+
+    def calls_a_helper():
+        backend = Counting(on_run=lambda: len(backend.runs) < 2 and helper(X))
+        compiled = torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)
+        compiled(X), compiled(X)
+        return len(backend.compiles), len(backend.runs)
+
+    def skipped_frame():
+        function = torch._dynamo.decorators.skip(lambda x: x + 2)
+        return torch.compile(function, backend="eager", fullgraph=True)(X).tolist()
+
+    def under_a_dispatch_mode():
+        with torch.utils.flop_counter.FlopCounterMode(display=False):
+            return torch.compile(lambda x: x + 3, backend="eager", fullgraph=True)(X).tolist()
+
+    def breaks():
+        return torch.compile(with_a_break, backend="eager", fullgraph=True)(X)
+
+    futures = map(spawn, (calls_a_helper, skipped_frame, under_a_dispatch_mode, breaks))
+    return [type(f.exception(PATIENCE)).__name__ if f.exception() else f.result() for f in futures]
+
+
+def test_fullgraph_means_what_it_does_on_stock_torch():
+    stock = in_fresh_process(outcomes_of_fullgraph_calls, False)
+    assert stock[-1] == "Unsupported"
+    assert in_fresh_process(outcomes_of_fullgraph_calls, True) == stock
+
+
+@fresh
+def test_a_fullgraph_call_may_span_enable_or_disable():
+    for change in (library.enable, library.disable):
+        gate = Gate()
+        call = spawn_until(gate, fullgraph_call, gate.park)
+        change()
+        gate.open()
+        assert torch.equal(call.result(PATIENCE), X + 1)
+        assert graphs_run_for_a_break() == 2
