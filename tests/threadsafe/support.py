@@ -1,5 +1,6 @@
 import io
 import logging
+import sys
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, ChildFailed, Gate, beside, in_fresh_process, spawn_until
-from torch_threadsafe_compile._patches import cuda_capture
+from torch_threadsafe_compile._patches import PATCHES, cuda_capture
 from torch_threadsafe_compile._patient_lock import PatientLock
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
@@ -132,6 +133,25 @@ def overlap_at(owner, name, work):
     results = first_in_first_out(run, run)
     setattr(owner, name, function)
     return results
+
+
+def states():
+    return {patch["state"] for patch in library.status().values()}
+
+
+def snapshot():
+    """Everything that a patch could have touched, by identity."""
+    names = {patch.module for patch in PATCHES} | {"torch.utils._config_module", "torch._C"}
+    names |= {"_frozen_importlib", "builtins", "math", "random", "threading"}
+    modules = [sys.modules[name] for name in names if name in sys.modules]
+    classes = [item for module in modules for item in vars(module).values() if type(item) is type]
+    return {
+        (owner, name): (id(type(owner)), id(value), id(getattr(value, "__code__", None)))
+        for owner in [*modules, *classes, nn.Module]
+        for name, value in vars(owner).items()
+        if callable(value) or "lock" in name or "thread" in name
+        if not name.startswith("_threadsafe_")  # swapped code that is under way still needs them
+    }
 
 
 def check_race(race, patch, symptom):

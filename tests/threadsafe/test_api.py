@@ -12,28 +12,12 @@ from torch import nn
 from torch.fx import _symbolic_trace as fx
 
 import torch_threadsafe_compile as library
-from tests.harness import PATIENCE, Gate, beside, run_script, spawn, spawn_until
+from tests.harness import PATIENCE, ROOT, Gate, beside, run_script, spawn, spawn_until
 from torch_threadsafe_compile._patch import Patch, Unsupported
 from torch_threadsafe_compile._patches import PATCHES
 from torch_threadsafe_compile._registry import Registry
 
-from .support import FX_ERROR, X, fresh, traced_modules
-
-
-def states():
-    return {patch["state"] for patch in library.status().values()}
-
-
-def snapshot():
-    """Everything that a patch could have touched, by identity."""
-    modules = [sys.modules[patch.module] for patch in PATCHES if patch.module in sys.modules]
-    classes = [item for module in modules for item in vars(module).values() if type(item) is type]
-    return {
-        (owner, name): (id(type(owner)), id(value), id(getattr(value, "__code__", None)))
-        for owner in [*modules, *classes, nn.Module]
-        for name, value in vars(owner).items()
-        if callable(value) or "lock" in name or "thread" in name
-    }
+from .support import FX_ERROR, X, fresh, snapshot, states, traced_modules
 
 
 def test_patches_land_on_import_and_nothing_imports_torch():
@@ -280,3 +264,47 @@ def test_patches_stand_aside_where_torch_has_the_fix():
     for name, fixed_in in {"fx_tracing_flag": "2.14", "compiler_flags": "2.16"}.items():
         expected = "not needed" if torch.__version__ >= fixed_in else "applied"
         assert library.status()[name]["state"] == expected
+
+
+@fresh
+def test_a_patch_can_be_left_out_by_name():
+    with library.enabled():
+        with library.enabled(skip="dispatch_mode_flags"):
+            assert library.status()["dispatch_mode_flags"]["state"] == "skipped"
+            assert type(torch.utils._python_dispatch) is types.ModuleType
+        assert library.status()["dispatch_mode_flags"]["state"] == "applied"
+    with pytest.raises(ValueError, match="Did you mean 'stance'"):
+        library.enable(skip=["stances"])
+    assert states() == {"disabled"}
+
+
+@fresh
+def test_torch_works_with_any_one_patch_left_out():
+    for patch in PATCHES:
+        with library.enabled(strict=True, skip=[patch.name]):
+            torch._dynamo.reset()
+            compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+            assert torch.equal(spawn(compiled, X).result(PATIENCE), X + 1), patch.name
+            assert traced_modules() == ["first", "second"], patch.name
+
+
+@fresh
+def test_an_untested_release_gets_the_invasive_patches_only_on_request():
+    torch.version.__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0.dev20990101"
+    code = fx._maybe_revert_all_patches.__wrapped__.__code__
+    with pytest.warns(library.UnsupportedPatchWarning, match="allow_untested=True") as caught:
+        library.enable()
+    assert len(caught) == 1
+    state_of = {name: status["state"] for name, status in library.status().items()}
+    assert state_of["first_call"] == state_of["fx_current_patcher"] == "untested"
+    assert state_of["compile_turn"] == state_of["fx_module_methods"] == "applied"
+    assert fx._maybe_revert_all_patches.__wrapped__.__code__ is code
+    with pytest.raises(library.UnsupportedPatchError, match="is tested on torch"):
+        library.enable(strict=True)
+    library.enable(strict=True, allow_untested=True)
+    assert "untested" not in states()
+
+
+def test_the_docs_list_every_patch():
+    page = (ROOT / "docs/library.md").read_text()
+    assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in page] == []

@@ -4,7 +4,7 @@ from torch.fx import traceback
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
 
-from .support import Pausing, X, check_race, fresh
+from .support import Pausing, X, check_race, forbid_waiting, fresh
 
 
 def park_in_an_annotation(gate):
@@ -35,12 +35,14 @@ def test_trace_beside_an_annotation():
 @fresh
 def test_a_warm_call_does_not_wait_for_an_export():
     library.enable()
-    gate, compiled, waits = Gate(), torch.compile(lambda x: x + 1, backend="eager"), []
+    gate, compiled = Gate(), torch.compile(lambda x: x + 1, backend="eager")
     compiled(X)
-    library._TURNS._wait = waits.append
+    forbid_waiting()
     module = Pausing(gate.park)
-    beside(gate, lambda: torch.export.export(module, (X,), strict=False), lambda: compiled(X))
-    assert set(waits) == {False}  # the export's own turn, and no compile's
+    _, result = beside(
+        gate, lambda: torch.export.export(module, (X,), strict=False), lambda: compiled(X)
+    )
+    assert torch.equal(result, X + 1)
 
 
 @fresh

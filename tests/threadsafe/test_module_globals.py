@@ -65,7 +65,8 @@ def test_new_graph_beside_a_compile():
 def graph_module_built_beside_a_compile():
     graph, backend = torch.fx.symbolic_trace(lambda x: x.sin()).graph, Counting()
     module = while_parked(compile_cold, lambda: torch.fx.GraphModule(torch.nn.Module(), graph))
-    torch.compile(module.forward, backend=backend)(X)
+    outer = torch.compiler.disable(lambda x: module(x), recursive=False)
+    torch.compile(lambda x: outer(x), backend=backend)(X)
     assert backend.runs, "ran eagerly"
 
 

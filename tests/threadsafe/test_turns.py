@@ -1,12 +1,14 @@
 """The patches that make traces and compiles take turns, and the turn itself."""
 
-import math
 import os
+import signal
 import threading
+from math import sqrt
 
 import pytest
 import torch
 import torch.export._trace
+from functorch.compile import aot_function, get_aot_graph_name, make_boxed_func
 from torch.fx.experimental import proxy_tensor
 
 import torch_threadsafe_compile as library
@@ -14,29 +16,32 @@ from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until, wait
 from torch_threadsafe_compile import _patient_lock
 
 from .support import (
+    Counting,
     Pausing,
     X,
     backend_calling,
     check_race,
+    compile_cold,
     first_in_first_out,
     fresh,
     library_log,
     overlap_at,
     traced_modules,
+    while_parked,
 )
 
 
 def trace_with_math(pause):
     def function(x):
         pause()
-        return x * math.sqrt(x.size(0))
+        return x * sqrt(x.size(0))
 
     return torch.fx.symbolic_trace(function)
 
 
 def overlapping_symbolic_traces():
     for graph in first_in_first_out(trace_with_math, trace_with_math):
-        assert torch.equal(graph(X), X * math.sqrt(2))
+        assert torch.equal(graph(X), X * sqrt(2))
 
 
 def test_overlapping_symbolic_traces():
@@ -81,19 +86,56 @@ def test_overlapping_decompositions():
 
 
 def trace_beside_a_compile():
-    real_sqrt, seen = math.sqrt, []
+    real_sqrt, seen = sqrt, []
 
-    def compile_cold(pause):
-        backend = backend_calling(lambda: (pause(), seen.append(math.sqrt)))
+    def compile_and_look(pause):
+        backend = backend_calling(lambda: (pause(), seen.append(sqrt)))
         return torch.compile(lambda x: x * 2**0.5, backend=backend)(X)
 
-    result, _ = first_in_first_out(compile_cold, trace_with_math)
+    result, _ = first_in_first_out(compile_and_look, trace_with_math)
     assert seen == [real_sqrt], "the compile saw the trace's patches"
-    assert torch.equal(result, X * math.sqrt(2))
+    assert torch.equal(result, X * sqrt(2))
 
 
 def test_trace_beside_a_compile():
     check_race(trace_beside_a_compile, "compile_turn", "the compile saw the trace's patches")
+
+
+def overlapping_aot_functions():
+    def compile_and_name(pause):
+        def compiler(graph, _inputs):
+            pause()
+            names.append(get_aot_graph_name())
+            return make_boxed_func(graph)
+
+        names = []
+        assert torch.equal(aot_function(lambda x: x + 1, compiler)(X), X + 1)
+        return names[0]
+
+    for name in first_in_first_out(compile_and_name, compile_and_name):
+        assert "inference" in name, "the graph lost its name"
+
+
+def test_overlapping_aot_functions():
+    check_race(overlapping_aot_functions, "aot_autograd_turn", "the graph lost its name")
+
+
+def overlapping_inductor_compiles():
+    from torch._inductor import compile_fx
+
+    torch._inductor.config.compile_threads = 1
+    torch._inductor.config.force_disable_caches = True
+    graphs = [proxy_tensor.make_fx(lambda x: x @ x.T)(X) for _ in range(2)]
+    folder = torch._inductor.runtime.runtime_utils.cache_dir()
+    results = overlap_at(
+        compile_fx, "aot_autograd", lambda: torch._inductor.compile(graphs.pop(), [X])(X)
+    )
+    torch.testing.assert_close(results, (X @ X.T, X @ X.T))
+    assert torch._inductor.runtime.runtime_utils.cache_dir() == folder
+
+
+def test_overlapping_inductor_compiles():
+    check_race(overlapping_inductor_compiles, "inductor_turn", "XXX")
 
 
 def backward_in_a_compile_beside_a_first_backward():
@@ -173,3 +215,44 @@ def test_a_forked_child_does_not_wait_for_its_parents_trace():
 
     _, status = beside(gate, lambda: traced_modules(gate.park), trace_in_a_child)
     assert status == 0
+
+
+@fresh
+def test_a_forked_child_does_not_wait_for_its_parents_compile():
+    library.enable()
+    _patient_lock.STALL_SECONDS = PATIENCE * 10
+
+    def compile_in_a_child():
+        if (child := os.fork()) == 0:
+            signal.alarm(PATIENCE)
+            backend = Counting()
+            torch.compile(lambda x: x + 2, backend=backend)(X)
+            os._exit(len(backend.runs) != 1 or torch.compiler.is_compiling())
+        return os.waitpid(child, 0)[1]
+
+    assert while_parked(compile_cold, compile_in_a_child) == 0
+
+
+@fresh
+def test_a_backend_may_wait_for_a_worker_that_traces():
+    library.enable()
+    _patient_lock.STALL_SECONDS, inner = 0.05, []
+    result = compile_cold(lambda: inner.append(spawn(traced_modules).result(PATIENCE)))
+    assert torch.equal(result, X + 1)
+    assert inner == [["first", "second"]]
+
+
+@fresh
+def test_a_long_wait_logs_the_holders_stack():
+    library.enable()
+    _patient_lock.STALL_SECONDS = _patient_lock.LONG_WAIT_SECONDS = 0.05
+    log, gate = library_log(), Gate()
+    _patient_lock.log.handlers[0].flush = gate.open
+
+    def slow_backend():
+        gate.park()
+
+    holder = spawn_until(gate, compile_cold, slow_backend)
+    assert torch.equal(compile_cold(lambda: None), holder.result(PATIENCE))
+    assert "goes on waiting" in log.getvalue()
+    assert "slow_backend" in log.getvalue()

@@ -1,7 +1,7 @@
 """The hook with which a compile marks the code of new `GraphModule`s as not to be compiled.
 
 It is in place for all threads (every release). A module that another thread builds, copies or
-loads meanwhile runs eagerly for good when it is compiled later.
+loads meanwhile runs eagerly for good wherever Dynamo meets it as a frame of its own.
 """
 
 from collections.abc import Callable
