@@ -60,7 +60,7 @@ def run_python(*arguments, **options):
 
 def run_script(source):
     """Run source in a new interpreter, for tests in which the order of imports matters."""
-    result = run_python("-c", textwrap.dedent(source))
+    result = run_python("-c", textwrap.dedent(source), timeout=PATIENCE)
     assert result.returncode == 0, result.stderr
     return result
 

@@ -9,13 +9,13 @@ from ._patch import require
 
 
 class WrapCallback(SetAttribute):
-    """`intercept()` gives a context for each call, and may yield a result in its place.
+    """`intercept(frame)` gives a context for each call, and may yield a result in its place.
 
     Dynamo finds a frame's caller by passing over the frames of its own file, and needs that for
     `disable(recursive=False)`. So there is no wrapt here, and our frame names that file.
     """
 
-    def __init__(self, convert_frame: ModuleType, intercept: Callable[[], Any]) -> None:
+    def __init__(self, convert_frame: ModuleType, intercept: Callable[[Any], Any]) -> None:
         catcher = require(convert_frame, "CatchErrorsWrapper")
         call = require(catcher, "__call__")
         self._active = False
@@ -23,7 +23,7 @@ class WrapCallback(SetAttribute):
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not self._active:
                 return call(*args, **kwargs)
-            with intercept() as result:
+            with intercept(args[1]) as result:
                 return call(*args, **kwargs) if result is None else result
 
         wrapper.__code__ = wrapper.__code__.replace(

@@ -20,19 +20,19 @@ class _Owner:
     """Ends with its thread's Python state, which is before `join` returns."""
 
     last_ended_at = float("-inf")
-    # Held here, since the main thread's owner outlives the module's globals.
-    _now, _get_ident, _get_pid = time.monotonic, threading.get_ident, os.getpid
 
     def __init__(self) -> None:
         self.values: dict[object, Any] = {}
         self.keys = {_KEY}
+        # Held here, since the main thread's owner outlives the module's globals.
+        self._now, self._get_ident, self._get_pid = time.monotonic, threading.get_ident, os.getpid
         self._thread = threading.get_ident(), os.getpid()
         self._remove = getattr(sys.modules["torch"]._C, "_remove_obj_from_tls", None)  # from 2.13
 
     def __del__(self) -> None:
         # Left in C++, the objects are freed later, which aborts a process that is ending by then.
         if self._remove is None:
-            _Owner.last_ended_at = self._now()
+            type(self).last_ended_at = self._now()
         elif self._thread == (self._get_ident(), self._get_pid()):
             for key in self.keys:
                 self._remove(key)

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, TypedDict
 
-import wrapt
-
 from ._code_swap import SwapCode
+from ._import_hook import ImportHook
 from ._patch import Edit, NotNeeded, Patch, Unsupported
 from ._threads import after_fork
 from ._turn import TURNS
@@ -53,7 +52,7 @@ class Registry:
         self._lock = threading.RLock()
         self._users: list[User] = []
         self._choices: tuple[frozenset[str], bool] = (frozenset(), False)  # those in force
-        self._hooked: set[str] = set()
+        self._hook = ImportHook((patch.module for patch in patches), self._on_import)
         self._imported: dict[str, ModuleType] = {}
         self._outcomes: dict[str, PatchStatus] = {}
         self._edits: list[Edit] = []
@@ -117,15 +116,12 @@ class Registry:
         return {"state": "disabled", "reason": "enable() is not in force"}
 
     def _watch_imports(self) -> None:
+        self._hook.install()  # for good: taking it out could make a search under way skip a finder
         for name in dict.fromkeys(patch.module for patch in self._patches):
             if name in sys.modules and name not in self._imported:
                 # Waits if another thread is half way through the module, which a hook would not.
                 # It also catches an import that had begun, unseen, when the hook was set.
                 self._on_import(importlib.import_module(name))
-            if name not in self._hooked and name not in self._imported:
-                # A hook cannot be withdrawn, so there is one for good. A twin would be harmless.
-                wrapt.register_post_import_hook(self._on_import, name)
-                self._hooked.add(name)
 
     def _on_import(self, module: ModuleType) -> None:
         with self._lock:

@@ -1,3 +1,5 @@
+import random
+
 import torch
 import torch.utils.flop_counter
 
@@ -67,6 +69,17 @@ def test_fullgraph_means_what_it_does_on_stock_torch():
     stock = in_fresh_process(outcomes_of_fullgraph_calls, False)
     assert stock[-1] == "Unsupported"
     assert in_fresh_process(outcomes_of_fullgraph_calls, True) == stock
+
+
+@fresh
+def test_a_warm_fullgraph_call_does_not_restore_pythons_generator():
+    """A restore would undo what other threads drew since the save."""
+    library.enable(strict=True)
+    compiled, restores = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True), []
+    compiled(X)
+    random.setstate = restores.append
+    assert torch.equal(spawn(compiled, X).result(PATIENCE), X + 1)
+    assert restores == []
 
 
 @fresh

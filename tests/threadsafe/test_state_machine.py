@@ -35,7 +35,7 @@ class Users(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.stock, self.parked = snapshot(), None
-        self.users = []  # for each user, oldest first: its `with` block if it has one, and its skips
+        self.users = []  # oldest first: each one's `with` block, if any, and its skips
 
     @rule(skip=SKIPS)
     def enable(self, skip):

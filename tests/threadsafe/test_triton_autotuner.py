@@ -61,9 +61,12 @@ def the_same_first_launch_of_an_inductor_kernel():
     class Tuner(CachingAutotuner):
         def __init__(self):
             self.launchers = [mock.MagicMock(), mock.MagicMock()]
+            self.fn = the_same_first_launch
 
         def __getattr__(self, _name):
             return mock.MagicMock(**{"__radd__.return_value": 0, "__add__.return_value": 0})
+
+        def _prune_compile_results_to_launcher(self, _launcher): ...
 
         def benchmark_all_configs(self):
             timed.append(self)

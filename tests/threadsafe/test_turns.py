@@ -122,20 +122,24 @@ def test_overlapping_aot_functions():
 
 def overlapping_inductor_compiles():
     from torch._inductor import compile_fx
+    from torch._inductor.utils import fresh_cache
 
     torch._inductor.config.compile_threads = 1
-    torch._inductor.config.force_disable_caches = True
-    graphs = [proxy_tensor.make_fx(lambda x: x @ x.T)(X) for _ in range(2)]
-    folder = torch._inductor.runtime.runtime_utils.cache_dir()
-    results = overlap_at(
-        compile_fx, "aot_autograd", lambda: torch._inductor.compile(graphs.pop(), [X])(X)
-    )
+    graphs = [proxy_tensor.make_fx(lambda x: (x @ x.T,), tracing_mode="fake")(X) for _ in "ab"]
+
+    def compile_and_run():
+        graph = graphs.pop()
+        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        with torch._guards.tracing(torch._guards.TracingContext(inputs[0].fake_mode)):
+            return compile_fx.compile_fx_inner(graph, inputs)([X])[0]
+
+    with fresh_cache():
+        results = overlap_at(compile_fx, "fx_codegen_and_compile", compile_and_run)
     torch.testing.assert_close(results, (X @ X.T, X @ X.T))
-    assert torch._inductor.runtime.runtime_utils.cache_dir() == folder
 
 
 def test_overlapping_inductor_compiles():
-    check_race(overlapping_inductor_compiles, "inductor_turn", "XXX")
+    check_race(overlapping_inductor_compiles, "inductor_turn", "in begin_compile")
 
 
 def backward_in_a_compile_beside_a_first_backward():

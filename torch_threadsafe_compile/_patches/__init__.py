@@ -60,7 +60,6 @@ PATCHES = (
     export_files.PATCH,
     compile_restores.PATCH,
     backend_restores.PATCH,
-    python_random.PATCH,
     cuda_rng_functions.PATCH,
     graph_module_code.PATCH,
     graph_inputs.PATCH,
@@ -68,6 +67,7 @@ PATCHES = (
     stance.PATCH,
     first_call.PATCH,
     fullgraph.PATCH,
+    python_random.PATCH,  # C++ also restores after the frames that `fullgraph` declines
     cuda_capture.PATCH,
     cuda_graph_generator.PATCH,
     cuda_graph_trees.PATCH,

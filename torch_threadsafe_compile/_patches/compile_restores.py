@@ -54,7 +54,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
             else:
                 if settings.check() or not activity.others_ran():
                     return result
-            convert_frame.initial_global_state = settings_now()
+            vars(convert_frame)["initial_global_state"] = settings_now()
         return compile_(*args, **kwargs)
 
     return [

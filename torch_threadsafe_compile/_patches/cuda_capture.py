@@ -87,7 +87,7 @@ def _plan(torch: ModuleType) -> list[Edit]:
     def free_memory(call: Callable[..., Any], _self: None, args: Any, _kwargs: Any) -> Any:
         return gate.outside_captures(_ALL_DEVICES, lambda: call(*args))
 
-    wrappers = {
+    wrappers: dict[tuple[object, str], Callable[..., Any]] = {
         (torch._C, "_cuda_synchronize"): synchronize,
         (torch._C, "_accelerator_synchronizeDevice"): synchronize,
         (torch._C, "_cuda_emptyCache"): free_memory,

@@ -140,10 +140,12 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
                     break
         return False
 
-    def decline_frames_below() -> contextlib.AbstractContextManager[object]:
+    def decline_frames_below(frame: Any) -> contextlib.AbstractContextManager[object]:
         if _call.forbids_nested_compiles or not is_below_compiled_frame():
             return contextlib.nullcontext()
-        return contextlib.nullcontext(convert_frame.ConvertFrameReturn(apply_to_code=False))
+        # Torch's own frames are never compiled, so they need not come here on every call.
+        for_good = dynamo.trace_rules.check(frame.f_code)
+        return contextlib.nullcontext(convert_frame.ConvertFrameReturn(apply_to_code=for_good))
 
     def count_compile(compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         if is_below_compiled_frame():

@@ -42,7 +42,7 @@ class _Table:
         return len(self._get())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._get())
+        yield from self._get()
 
 
 _tables: dict[str, _Table] = {}

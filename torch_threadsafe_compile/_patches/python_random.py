@@ -55,7 +55,7 @@ _threads.after_fork(_SETSTATE.forget_threads)
 
 
 @contextlib.contextmanager
-def _without_restore() -> Iterator[None]:
+def _without_restore(_frame: object) -> Iterator[None]:
     alone, starts = _threads.single_threaded(), _threads.starts()
     try:
         yield

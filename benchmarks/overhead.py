@@ -1,0 +1,137 @@
+"""What enable() costs, as ratios to stock torch in the same run.
+
+    python benchmarks/overhead.py
+
+Two processes are forked from this one, and one calls enable(). They time the same work by turns,
+and the figure is the median ratio of those pairs. An idle thread is alive in both, since the
+library takes shortcuts in a process with one thread.
+"""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import torch._inductor.compile_fx
+import torch._inductor.cudagraph_trees
+from torch import nn
+
+import torch_threadsafe_compile
+
+X = torch.ones(2, 8)
+START_UP = """
+import time, {modules}
+start = time.perf_counter()
+import torch_threadsafe_compile
+torch_threadsafe_compile.enable(strict=True)
+print(time.perf_counter() - start)
+"""
+Timer = Callable[[], float]
+
+
+def model() -> nn.Module:
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8))
+
+
+def warm(function: Callable[[torch.Tensor], object]) -> Timer:
+    function(X)
+    return lambda: min(timeit.repeat(lambda: function(X), number=200, repeat=3)) / 200
+
+
+def cold(backend: str) -> Timer:
+    """Graph caches are off, and the first call has built the C++ kernel that all later ones use."""
+
+    def compile_and_train() -> float:
+        torch._dynamo.reset()
+        compiled, start = torch.compile(model(), backend=backend), time.perf_counter()
+        compiled(X).sum().backward()
+        return time.perf_counter() - start
+
+    compile_and_train()
+    return compile_and_train
+
+
+CASES: dict[str, Callable[[], Timer]] = {
+    "warm x + 1, eager backend": lambda: warm(torch.compile(lambda x: x + 1, backend="eager")),
+    "warm x + 1, Inductor": lambda: warm(torch.compile(lambda x: x + 1)),
+    "warm x + 1, Inductor, fullgraph": lambda: warm(torch.compile(lambda x: x + 1, fullgraph=True)),
+    "warm compiled module": lambda: warm(torch.compile(model())),
+    "eager module": lambda: warm(model()),
+    "cold compile, aot_eager": lambda: cold("aot_eager"),
+    "cold compile, Inductor": lambda: cold("inductor"),
+}
+
+
+def set_up(with_library: bool) -> None:
+    if with_library:
+        torch_threadsafe_compile.enable(strict=True)
+    if hasattr(os, "sched_setaffinity"):  # both on one core, as cores differ in speed
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+@functools.cache
+def timer(case: str) -> Timer:
+    return CASES[case]()
+
+
+def seconds(case: str) -> float:
+    return timer(case)()
+
+
+def time_pairs(case: str, duration: float) -> list[tuple[float, float]]:
+    fork = multiprocessing.get_context("fork")
+    with (
+        ProcessPoolExecutor(1, fork, set_up, (False,)) as stock,
+        ProcessPoolExecutor(1, fork, set_up, (True,)) as library,
+    ):
+        for process in (stock, library):
+            process.submit(seconds, case).result()
+        pairs, end = [], time.monotonic() + duration
+        for order in itertools.cycle([(stock, library), (library, stock)]):
+            times = {process: process.submit(seconds, case).result() for process in order}
+            pairs.append((times[stock], times[library]))
+            if time.monotonic() > end:
+                break
+    return pairs
+
+
+def start_up(modules: str) -> float:
+    command = [sys.executable, "-c", START_UP.format(modules=modules)]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3, help="for each pair of processes")
+    parser.add_argument("--only", default="", help="keep the rows whose name contains this")
+    options = parser.parse_args()
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
+    for case in CASES:
+        if options.only in case:
+            duration = options.seconds * (4 if "cold" in case else 1)
+            pairs = [pair for _ in range(3) for pair in time_pairs(case, duration)]
+            low, ratio, high = statistics.quantiles(library / stock for stock, library in pairs)
+            stock = statistics.median(stock for stock, _ in pairs) * 1e6
+            print(f"{case}: {ratio:.3f}x of {stock:,.0f} us (quartiles {low:.2f} to {high:.2f})")
+    for modules in ("torch", "torch._inductor.compile_fx, torch.export._trace"):
+        if options.only in (label := f"start-up after importing {modules}"):
+            print(f"{label}: {start_up(modules):.3f} s")
+
+
+if __name__ == "__main__":
+    main()
