@@ -30,7 +30,8 @@ import torch_threadsafe_compile
 
 X = torch.ones(2, 8)
 START_UP = """
-import time, {modules}
+import gc, time, {modules}
+gc.collect()  # or the one that is due after these imports would be charged to us
 start = time.perf_counter()
 import torch_threadsafe_compile
 torch_threadsafe_compile.enable(strict=True)

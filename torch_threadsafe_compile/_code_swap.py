@@ -9,11 +9,20 @@ import dis
 import functools
 import gc
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from ._patch import Unsupported
+
+# Every compiled call runs these, so they bypass the module. Dynamo never traces into them.
+_HOT_READERS = ("is_compiling", "is_exporting", "is_fx_symbolic_tracing")
+# Up to the next line at the margin. Long strings are matched whole, since they may hold such lines.
+_STRING_OR_DEFINITION = re.compile(
+    r'""".*?"""|^(def|class) (?:""".*?"""|[^\n"\\]+|\\.|"|\n(?=[ )\]#\n]))*+',
+    re.MULTILINE | re.DOTALL,
+)
 
 
 class SwapCode:
@@ -52,30 +61,42 @@ def rebind_globals(decorated: object, qualname: str, **stand_ins: object) -> Swa
     return SwapCode(function, code, needs)
 
 
-def route_through_module(module: ModuleType, names: frozenset[str]) -> list[SwapCode]:
+def route_through_module(
+    module: ModuleType, names: frozenset[str], values: object
+) -> list[SwapCode]:
     """Plan a swap for each function of `module` that uses one of the globals in `names`.
 
     `flag = True` becomes `torch.some.module.flag = True`, which a property can intercept. The new
     code is compiled from the installed source, and is used only where that same source, unchanged,
-    compiles to the code that is running.
+    compiles to the code that is running. `values` is the object that those properties read.
     """
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
-    needs: dict[str, object] = {"torch": sys.modules["torch"]}
+    needs = {"torch": sys.modules["torch"], _values_name(names): values}
     return [
         SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)
     ]
 
 
+def _values_name(names: frozenset[str]) -> str:
+    return f"_threadsafe_{min(names)}"
+
+
 class _QualifyGlobals(ast.NodeTransformer):
     def __init__(self, module_name: str, names: frozenset[str]) -> None:
-        self._module_name, self._names = module_name, names
+        self._module_name, self._names, self._owner = module_name, names, ""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        outer = self._owner
+        self._owner = _values_name(self._names) if node.name in _HOT_READERS else self._module_name
+        node.body = list(map(self.visit, node.body))
+        self._owner = outer
+        return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id not in self._names:
+        if node.id not in self._names or not self._owner:
             return node
-        module = ast.parse(self._module_name, mode="eval").body
-        qualified = ast.Attribute(module, node.id, node.ctx)
+        qualified = ast.Attribute(ast.parse(self._owner, mode="eval").body, node.id, node.ctx)
         for part in ast.walk(qualified):
             ast.copy_location(part, node)
         return qualified
@@ -90,9 +111,7 @@ def _rewrite(module: ModuleType, names: frozenset[str]) -> list[tuple[CodeType, 
         raise Unsupported(f"{module.__name__} is installed without its .py file") from None
     tree = _parse_relevant(source, names)
     written = list(_functions(compile(tree, path, "exec", dont_inherit=True)))
-    for node in list(ast.walk(tree)):
-        if isinstance(node, ast.FunctionDef):
-            node.body = list(map(_QualifyGlobals(module.__name__, names).visit, node.body))
+    tree = _QualifyGlobals(module.__name__, names).visit(tree)
     rewritten = _functions(compile(tree, path, "exec", dont_inherit=True))
     pairs = [(old, new) for old, new in zip(written, rewritten, strict=True) if old != new]
     for old, _ in pairs:
@@ -105,16 +124,14 @@ def _rewrite(module: ModuleType, names: frozenset[str]) -> list[tuple[CodeType, 
 
 
 def _parse_relevant(source: str, names: frozenset[str]) -> ast.Module:
-    """Parse, dropping definitions that mention none of `names`: compiling them only costs time."""
-    tree, lines = ast.parse(source), source.split("\n")
+    """Parse, blanking definitions that mention none of `names`: they only cost time."""
 
-    def is_relevant(node: ast.stmt) -> bool:
-        text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-        is_definition = isinstance(node, ast.FunctionDef | ast.ClassDef)
-        return not is_definition or any(name in text for name in names)
+    def blank_if_irrelevant(match: re.Match[str]) -> str:
+        text = match[0]
+        is_relevant = not match[1] or any(name in text for name in names)
+        return text if is_relevant else "def _(): ..." + "\n" * text.count("\n")
 
-    tree.body = list(filter(is_relevant, tree.body))
-    return tree
+    return ast.parse(_STRING_OR_DEFINITION.sub(blank_if_irrelevant, source))
 
 
 def _functions(code: CodeType) -> Iterator[CodeType]:

@@ -35,7 +35,7 @@ class WrapFunction(SetAttribute):
 
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         function = require(owner, name)
-        if not callable(function) and not isinstance(function, classmethod):
+        if not callable(function):
             raise Unsupported(f"{name} is not a function")
         self._active = False
         if "torch._C" in sys.modules:  # Triton can be imported without torch

@@ -20,8 +20,8 @@ def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) ->
     """Plan the edits. `idle_values` holds what each global is while nothing is being traced."""
     for name in idle_values:
         require(module, name)
-    swaps = route_through_module(module, frozenset(idle_values))
-    return [_ModuleProperties(module, idle_values), *swaps]
+    properties = _ModuleProperties(module, idle_values)
+    return [properties, *route_through_module(module, frozenset(idle_values), properties.values)]
 
 
 class _Values(threading.local):
@@ -41,7 +41,7 @@ class _ModuleProperties:
     def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
         self._module, self._idle_values = module, idle_values
         self._by_thread: dict[int, dict[str, Any]] = {}
-        self._values = _Values(idle_values, self._by_thread)
+        self.values = _Values(idle_values, self._by_thread)
         hide_from_dynamo(_Values.__init__, with_callees=True)
         self._applied = False
         self._slot = f"_per_thread_{min(idle_values)}"
@@ -51,8 +51,8 @@ class _ModuleProperties:
         def write(_module: ModuleType, value: object) -> None:
             with _lock:
                 # A use that began before apply() set the real global, so it must clear that.
-                ends_earlier_use = value is getattr(self._values, name) is self._idle_values[name]
-                setattr(self._values, name, value)
+                ends_earlier_use = value is getattr(self.values, name) is self._idle_values[name]
+                setattr(self.values, name, value)
                 if ends_earlier_use or not self._applied:
                     vars(self._module)[name] = value
 
@@ -61,7 +61,7 @@ class _ModuleProperties:
 
     def apply(self) -> None:
         self._base = type(self._module)
-        members = {self._slot: self._values, **self._properties}
+        members = {self._slot: self.values, **self._properties}
         self._subclass = type(self._base.__name__, (self._base,), members)
         self._applied = True
         self._module.__class__ = self._subclass

@@ -1,5 +1,6 @@
 """Which other threads there are, and whether they have run."""
 
+import functools
 import os
 import sys
 import threading
@@ -26,13 +27,17 @@ def starts() -> int:
 
 def single_threaded() -> bool:
     """Whether the user's code runs in one thread, or in autograd's threads on its behalf."""
-    threads = threading.enumerate()
-    if len(threads) > 1:
-        threads = [t for t in threads if t not in helpers and not _is_foreign(t)]
+    threads = _users_threads(_starts, threading.active_count())
     return len(threads) == 1 and (
         threads[0].ident == threading.get_ident()
         or sys.modules["torch"]._C._current_graph_task_id() >= 0
     )
+
+
+@functools.lru_cache(maxsize=1)
+def _users_threads(_starts: int, _alive: int) -> list[threading.Thread]:
+    """Warm calls ask, so the answer is kept until a thread starts or ends."""
+    return [t for t in threading.enumerate() if t not in helpers and not _is_foreign(t)]
 
 
 def _is_foreign(thread: threading.Thread) -> bool:
@@ -105,3 +110,6 @@ _HAS_EXACT_CLOCKS = _has_exact_clocks()
 def after_fork(action: Callable[[], None]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
+
+
+after_fork(_users_threads.cache_clear)

@@ -149,7 +149,6 @@ def steps_counted_beside_another_thread():
     spawn(compiled, X).result(PATIENCE)
     spawn(torch.compiler.cudagraph_mark_step_begin).result(PATIENCE)
     assert step.get_curr_generation() == before, "another thread ended the step"
-    torch._dynamo.mutation_guard.GenerationTracker.clear()
     compiled(X)
     assert step.get_curr_generation() > before
     assert spawn(trees.get_container, 0).result(PATIENCE) is not mine

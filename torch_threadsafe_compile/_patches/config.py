@@ -10,7 +10,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from types import ModuleType
 from typing import Any
 
@@ -30,12 +30,16 @@ def _in_main_thread() -> bool:
 
 def _kind_of_write() -> str:
     """Torch makes scoped changes with plain assignments, so only the callers tell them apart."""
+    function = ""
     for frame in callers():
-        module, function = module_of(frame), frame.f_code.co_name
+        if (module := module_of(frame)) == "contextlib":
+            continue
         if module not in _SCOPING_MODULES:
+            if function == "_set_raw_values":  # from 2.15, a scope that returns its own undoing
+                return "opens"
             # `torch.use_deterministic_algorithms` and the like assign on the user's behalf.
             return "torch's" if module.startswith("torch.") or TURNS.is_mine() else "lasting"
-        if function in _OPENERS | _CLOSERS:
+        if (function := frame.f_code.co_name) in _OPENERS | _CLOSERS:
             return "opens" if function in _OPENERS else "closes"
         if function == "__getattr__":  # a copy of a mutable default, for the user to add to
             return "lasting"
@@ -53,23 +57,31 @@ class _Setting:
         value = self.own.get()
         return self.shared if value is self._unset else value
 
-    def set(self, value: object) -> None:
+    def set(self, value: object) -> Token[Any]:
         kind = _kind_of_write()
         if _in_main_thread():
-            began_before_enable = kind == "closes" and not self._open_in_main
-            if began_before_enable or (kind == "lasting" and not self._open_in_main):
-                self.shared = value
-            else:
-                self._open_in_main += {"opens": 1, "closes": -1}.get(kind, 0)
+            self._follow_main(kind, value)
         elif kind in ("closes", "torch's") and value is self._fallback():
             value = self._unset  # writing the old value back would hide later defaults
-        self._store(value)
+        return self._store(value)
+
+    def reset(self, token: Token[Any]) -> None:
+        self.own.reset(token)
+        if _in_main_thread():
+            self._follow_main("closes", self.own.get())
+
+    def _follow_main(self, kind: str, value: object) -> None:
+        # A scope that is older than the default takes the default with it as it closes.
+        if kind == "lasting" or (kind == "closes" and not self._open_in_main):
+            self.shared, self._open_in_main = value, 0
+        else:
+            self._open_in_main += {"opens": 1, "closes": -1}.get(kind, 0)
 
     def _fallback(self) -> object:
         return self._default if self.shared is self._unset else self.shared
 
-    def _store(self, value: object) -> None:
-        self.own.set(value)
+    def _store(self, value: object) -> Token[Any]:
+        return self.own.set(value)
 
 
 class _SettingSeenByAutograd(_Setting):
@@ -83,13 +95,13 @@ class _SettingSeenByAutograd(_Setting):
             return (self.scoped.peek() or {}).get(self, self.shared)
         return super().get()
 
-    def _store(self, value: object) -> None:
+    def _store(self, value: object) -> Token[Any]:
         if value is self._unset or value is self.shared:
             (self.scoped.peek() or {}).pop(self, None)
         else:
             self._ever_scoped = True
             self.scoped.get()[self] = value
-        super()._store(value)
+        return super()._store(value)
 
 
 def _entries(config_module: ModuleType) -> Iterator[Any]:
@@ -173,7 +185,7 @@ def _plan(_torch: ModuleType) -> list[Edit]:
     config_module = sys.modules["torch.utils._config_module"]
     unset = require(config_module, "_UNSET_SENTINEL")
     is_global = "user_override" in vars(require(config_module, "_ConfigEntry"))
-    hide_from_dynamo(_Setting.get, _Setting.set, with_callees=True)
+    hide_from_dynamo(_Setting.get, _Setting.set, _Setting.reset, with_callees=True)
     return [
         *(_plan_per_thread if is_global else _plan_defaults)(config_module, unset),
         WrapFunction(config_module.ConfigModule, "get_hash", _without_stale_cache),

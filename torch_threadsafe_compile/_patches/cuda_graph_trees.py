@@ -75,18 +75,23 @@ def _take_idle() -> _Trees | None:
 class _ThisThreadsTrees:
     """Stands in for the two classes whose attributes count steps."""
 
-    def __init__(self, lease: Inherited[_Lease]) -> None:
-        vars(self)["_lease"] = lease
+    def __init__(self, lease: Inherited[_Lease], before_reading: Callable[[], None]) -> None:
+        vars(self).update(_lease=lease, _before_reading=before_reading)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "generation":
+            self._before_reading()
         return getattr(self._lease.get().trees, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._lease.get().trees, name, value)
 
 
-def _count_calls(tracker: Any, lease: Inherited[_Lease]) -> list[Edit]:
-    """Each compiled call does `tracker.generation += 1`, in closures that are out of our reach."""
+def _call_counting(tracker: Any, lease: Inherited[_Lease]) -> tuple[Callable[[], None], ...]:
+    """Return functions that start and stop it. It slows every call, so it starts only on demand.
+
+    Each compiled call does `tracker.generation += 1`, in closures that are out of our reach.
+    """
 
     class Generation(int):
         def __add__(self, step: int) -> "Generation":
@@ -95,17 +100,11 @@ def _count_calls(tracker: Any, lease: Inherited[_Lease]) -> list[Edit]:
             return Generation(int(self) + step)
 
     def hold_as(kind: type[int]) -> None:
-        tracker.generation = kind(tracker.generation)
-
-    def clear(original: Callable[[], None], _class: object, _args: Any, _kwargs: Any) -> None:
-        original()
-        hold_as(Generation)
+        if type(tracker.generation) is not kind:
+            tracker.generation = kind(tracker.generation)
 
     hide_from_dynamo(Generation.__add__, with_callees=True)
-    return [
-        Actions(lambda: hold_as(Generation), lambda: hold_as(int)),
-        WrapFunction(tracker if isinstance(tracker, type) else type(tracker), "clear", clear),
-    ]
+    return functools.partial(hold_as, Generation), functools.partial(hold_as, int)
 
 
 class _FunctionPerThread:
@@ -129,7 +128,8 @@ def _plan(trees: ModuleType) -> list[Edit]:
     require(trees, "local")
     manager, lease = require(trees, "CUDAGraphTreeManager"), _lease_in(trees)
     require(manager, "live_cudagraph_pool_storages_in_curr_execution")
-    mine = _ThisThreadsTrees(lease)
+    start_counting, stop_counting = _call_counting(require(trees, "GenerationTracker"), lease)
+    mine = _ThisThreadsTrees(lease, start_counting)
 
     def get_obj(_original: object, _self: None, args: Any, _kwargs: Any) -> Any:
         return getattr(mine, args[1])
@@ -152,8 +152,7 @@ def _plan(trees: ModuleType) -> list[Edit]:
     hide_from_dynamo(_FunctionPerThread.__call__)
     edits: list[Edit] = [
         # The importing thread must take over torch's objects, even if it never uses a graph.
-        Actions(lambda: lease.get() if vars(trees.local) else None, lambda: None),
-        *_count_calls(require(trees, "GenerationTracker"), lease),
+        Actions(lambda: lease.get() if vars(trees.local) else None, stop_counting),
         SetAttribute(trees, "GenerationTracker", mine),
         SetAttribute(trees, "MarkStepBox", mine),
         WrapFunction(trees, "get_obj", get_obj),

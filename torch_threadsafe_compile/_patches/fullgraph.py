@@ -23,16 +23,8 @@ _OFF = -1
 class _Call(threading.local):
     """The outermost `fullgraph=True` call of this thread."""
 
-    uses_c = False
+    uses_c = False  # torch's own way serves a single thread
     compiled_frames = _OFF
-    forbids_nested_compiles = False
-
-    def leaves_it_to_c(self, begins: bool) -> bool:
-        """Torch's own way serves a single thread, and a call that began before `enable()`."""
-        if self.compiled_frames != _OFF or (begins and not self.uses_c and not single_threaded()):
-            return False
-        self.uses_c = begins
-        return True
 
 
 _call = _Call()
@@ -43,25 +35,24 @@ class _CacheHits:
 
     def __init__(self, set_hook: Callable[[Any], Any]) -> None:
         self._set_hook, self._lock = set_hook, threading.Lock()
-        self._installed, self._other = False, None
+        self.installed, self._other = False, None
 
     def install(self) -> None:
-        if not self._installed:
-            with self._lock:
-                if not self._installed:
-                    self._other, self._installed = self._set_hook(self.on_lookup), True
+        with self._lock:
+            if not self.installed:
+                self._other, self.installed = self._set_hook(self.on_lookup), True
 
     def remove(self) -> None:
         with self._lock:
-            if self._installed:
+            if self.installed:
                 self._set_hook(self._other)
-                self._installed = False
+                self.installed = False
 
     def set_other(
         self, set_hook: Callable[[Any], Any], _self: None, args: Any, _kwargs: Any
     ) -> Any:
         with self._lock:
-            if not self._installed:
+            if not self.installed:
                 return set_hook(*args)
             before, (self._other,) = self._other, args
             return before
@@ -77,29 +68,26 @@ class _CacheHits:
 def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
     in_c = sys.modules["torch"]._C._dynamo.eval_frame
     set_count_in_c = require(eval_frame, "set_fullgraph_compiled_frame_count")
-    set_forbids_in_c = require(eval_frame, "set_fullgraph_error_on_nested_compile")
     hits = _CacheHits(require(in_c, "set_guard_complete_hook"))
 
-    def set_count(count: int) -> int:
-        if _call.leaves_it_to_c(begins=count != _OFF):
-            return int(set_count_in_c(count))
-        hits.install()
-        before = _call.compiled_frames
-        if _OFF in (before, count):  # a nested call leaves the count alone
-            _call.compiled_frames = count
-        return before
+    def set_count(count: int) -> Any:
+        if (before := _call.compiled_frames) != _OFF:
+            if count == _OFF:  # a nested call leaves the count alone
+                _call.compiled_frames = _OFF
+            return before
+        if count == _OFF or _call.uses_c or single_threaded():
+            _call.uses_c = count != _OFF
+            return set_count_in_c(count)
+        if not hits.installed:
+            hits.install()
+        _call.compiled_frames = count
+        return _OFF
 
-    def set_forbids(forbids: bool) -> bool:
-        before, _call.forbids_nested_compiles = _call.forbids_nested_compiles, forbids
-        set_forbids_in_c(forbids)  # C reads it only while it counts
-        return before
-
-    hide_from_dynamo(set_count, set_forbids, with_callees=True)
+    hide_from_dynamo(set_count, with_callees=True)
     return [
         Actions(lambda: None, hits.remove),
         WrapFunction(in_c, "set_guard_complete_hook", hits.set_other),
         SetAttribute(eval_frame, "set_fullgraph_compiled_frame_count", set_count),
-        SetAttribute(eval_frame, "set_fullgraph_error_on_nested_compile", set_forbids),
     ]
 
 
@@ -109,13 +97,15 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
     modes = require(eval_frame, "_EvalFrameOverride")
 
     def set_override(mode: Any) -> Any:
-        if _call.leaves_it_to_c(begins=mode != modes.NONE):
+        ends = mode == modes.NONE
+        if _call.compiled_frames != _OFF:
+            _call.compiled_frames = _OFF if ends else 1
+            return modes.SKIP
+        if ends or _call.uses_c or single_threaded():
+            _call.uses_c = not ends
             return set_in_c(mode)
-        before = modes.ERROR if _call.forbids_nested_compiles else modes.SKIP
-        before = modes.NONE if _call.compiled_frames == _OFF else before
-        _call.compiled_frames = _OFF if mode == modes.NONE else 1
-        _call.forbids_nested_compiles = mode == modes.ERROR
-        return before
+        _call.compiled_frames = 1
+        return modes.NONE
 
     hide_from_dynamo(set_override, with_callees=True)
     return [SetAttribute(eval_frame, "set_eval_frame_override", set_override)]
@@ -141,7 +131,8 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
         return False
 
     def decline_frames_below(frame: Any) -> contextlib.AbstractContextManager[object]:
-        if _call.forbids_nested_compiles or not is_below_compiled_frame():
+        must_fail = dynamo.config.error_on_dynamo_callback_in_fullgraph_compiled_code
+        if must_fail or not is_below_compiled_frame():
             return contextlib.nullcontext()
         # Torch's own frames are never compiled, so they need not come here on every call.
         for_good = dynamo.trace_rules.check(frame.f_code)
