@@ -12,6 +12,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -90,8 +91,9 @@ def timer(case: str) -> Timer:
     return CASES[case]()
 
 
-def seconds(case: str) -> float:
-    return timer(case)()
+def seconds(case: str, depth: int = 0) -> float:
+    """CPython maps its stack in chunks, so times swing by 15% with the caller's depth."""
+    return seconds(case, depth - 1) if depth else timer(case)()
 
 
 def time_pairs(case: str, duration: float) -> list[tuple[float, float]]:
@@ -104,7 +106,8 @@ def time_pairs(case: str, duration: float) -> list[tuple[float, float]]:
             process.submit(seconds, case).result()
         pairs, end = [], time.monotonic() + duration
         for order in itertools.cycle([(stock, library), (library, stock)]):
-            times = {process: process.submit(seconds, case).result() for process in order}
+            depth = random.randrange(200)
+            times = {process: process.submit(seconds, case, depth).result() for process in order}
             pairs.append((times[stock], times[library]))
             if time.monotonic() > end:
                 break
