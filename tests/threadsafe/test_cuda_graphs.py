@@ -150,6 +150,64 @@ def test_draws_beside_a_capture():
     check_race(draws_beside_a_capture, "cuda_graph_generator", "Offset increment outside graph")
 
 
+def workspace_of_a_thread_beside_a_recording():
+    """No event can hold a thread between fetching its workspace and the launch, so this looks."""
+
+    def blocks_in_use():
+        segments = torch.cuda.memory_snapshot()
+        blocks = (block for segment in segments for block in segment["blocks"])
+        return {block["address"] for block in blocks if block["state"] == "active_allocated"}
+
+    x, bias, replays = sample(), sample()[0], count_replays()
+    compiled, before = graphed(lambda x: torch.addmm(bias, x, x @ x)), blocks_in_use()
+    with ThreadPoolExecutor(1) as bystander:
+        bystander.submit(torch.cuda.current_blas_handle).result()
+        workspace = blocks_in_use() - before
+        with torch._inductor.config.patch({"triton.slow_path_cudagraph_asserts": True}):
+            for _ in range(4):
+                compiled(x)
+        assert workspace <= blocks_in_use(), "the workspace was freed"
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(compiled(x), bias + x @ (x @ x), atol=1e-4, rtol=1e-3)
+    assert len(replays) >= 5 - WARM_UP
+
+
+def test_workspace_of_a_thread_beside_a_recording():
+    check_race(workspace_of_a_thread_beside_a_recording, "cublas_workspaces", "was freed")
+
+
+def allocations_beside_a_warm_up():
+    """Another thread allocates once a backward pass has freed its input on the side stream."""
+    from torch._inductor.cudagraph_trees import CUDAWarmupNode
+
+    x, inputs, taken = sample(grad=True), set(), set()
+    loss, bystander = graphed(layer)(x).sum(), ThreadPoolExecutor(1)
+    run, leave_pool = CUDAWarmupNode.run, torch._C._cuda_endAllocateToPool
+
+    def note_inputs(node, tensors):
+        inputs.update(tensor.data_ptr() for tensor in tensors)
+        return run(node, tensors)
+
+    def allocate():
+        taken.update(tensor.data_ptr() for tensor in [torch.empty_like(x) for _ in range(512)])
+
+    def allocate_then_leave(*args):
+        bystander.submit(allocate).result()
+        leave_pool(*args)
+
+    bystander.submit(int).result()
+    CUDAWarmupNode.run, torch._C._cuda_endAllocateToPool = note_inputs, allocate_then_leave
+    loss.backward()
+    assert inputs and taken
+    assert not inputs & taken, "an input's memory was given away"
+    check_gradient(x)
+
+
+def test_allocations_beside_a_warm_up():
+    check_race(allocations_beside_a_warm_up, "cuda_graph_inputs", "given away")
+
+
 @fresh
 def test_a_first_inductor_compile_beside_a_capture():
     library.enable(strict=True)
@@ -209,7 +267,7 @@ def test_graphs_outlive_disable():
 def test_free_running_threads_train_with_graphs_beside_busy_ones():
     library.enable(strict=True)
     compiled, replays, stop = graphed(layer, dynamic=True), count_replays(), threading.Event()
-    sizes, steps = range(32, 38), 8
+    sizes, steps = range(32, 62), 8
 
     def train():
         for size in sizes:
@@ -221,7 +279,7 @@ def test_free_running_threads_train_with_graphs_beside_busy_ones():
                 check_gradient(x)
 
     def keep_busy(action):
-        while not stop.wait(0.002):
+        while not stop.wait(0.0005):
             action()
 
     actions = [

@@ -40,6 +40,7 @@ def outcomes_of_fullgraph_calls(with_library):
     """What the globals in C are there for, in a worker, where the library emulates them."""
     if with_library:
         library.enable(strict=True)
+    graphs_run_for_a_break()  # on torch 2.11, a first compile in a worker is a crash of its own
 
     def helper(x):
         return x.sin()
@@ -84,6 +85,7 @@ def test_a_warm_fullgraph_call_does_not_restore_pythons_generator():
 
 @fresh
 def test_a_fullgraph_call_may_span_enable_or_disable():
+    assert graphs_run_for_a_break() == 2
     for change in (library.enable, library.disable):
         gate = Gate()
         call = spawn_until(gate, fullgraph_call, gate.park)

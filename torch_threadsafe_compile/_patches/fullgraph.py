@@ -1,4 +1,4 @@
-"""The C globals that a `fullgraph=True` call sets while it runs (to torch 2.15).
+"""The C globals that a `fullgraph=True` call sets while it runs (to torch 2.14).
 
 Meanwhile other threads' code after a graph break runs uncompiled, and overlapping calls can leave
 it so. With other threads about, the globals now stay off and we do their two jobs: nothing that the
@@ -112,7 +112,7 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
 
 
 def _plan(dynamo: ModuleType) -> list[Edit]:
-    if torch_release() >= (2, 16):
+    if torch_release() >= (2, 15):
         raise NotNeeded("this torch keeps the state per thread")
     eval_frame, convert_frame = require(dynamo, "eval_frame"), require(dynamo, "convert_frame")
     compiled_codes = require(convert_frame, "output_codes")

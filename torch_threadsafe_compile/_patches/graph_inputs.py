@@ -5,13 +5,14 @@ then gets the wrong object, or raises "Index not registered in index_to_user_obj
 """
 
 import sys
+import weakref
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, SetAttribute, hide_from_dynamo
+from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
 from .._inherited import Inherited
-from .._patch import Edit, Patch, require
+from .._patch import Edit, Patch, require, torch_release
 
 
 class _Table:
@@ -48,6 +49,10 @@ class _Table:
 _tables: dict[str, _Table] = {}
 
 
+def _store_in_place(_original: object, _self: None, objects: Any, _kwargs: Any) -> None:
+    _tables["index_to_external_object_weakref"][:] = map(weakref.ref, objects)
+
+
 def _plan(inputs: ModuleType) -> list[Edit]:
     hide_from_dynamo(
         *(member for member in vars(_Table).values() if callable(member)), with_callees=True
@@ -61,6 +66,8 @@ def _plan(inputs: ModuleType) -> list[Edit]:
         for module in {inputs, importer}:
             if vars(module).get(name) is real:
                 edits.append(SetAttribute(module, name, table))
+    if torch_release() == (2, 15):  # which would put a new list in the table's place
+        edits.append(WrapFunction(inputs, "store_user_object_weakrefs", _store_in_place))
     return edits
 
 

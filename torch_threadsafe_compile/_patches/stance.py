@@ -13,7 +13,7 @@ from typing import Any
 
 from .._edits import Actions, WrapFunction, hide_from_dynamo
 from .._inherited import Inherited
-from .._patch import Edit, Patch, require
+from .._patch import Edit, Patch, require, torch_release
 from .._threads import callers, single_threaded
 
 
@@ -24,13 +24,14 @@ class _Stances:
         self._eval_frame, self._lock = eval_frame, threading.RLock()
         self._entered = Inherited[list[Any]](list)
         self._open_blocks, self._shared = 0, None
+        self._flag_is_shared = torch_release() < (2, 15)
 
     def __getattr__(self, name: str) -> Any:
         entered = self._entered.peek()
         if not entered:
             return getattr(self._shared, name)
-        # C has one flag for all threads. Checking the guards anyway is slower, but never wrong.
-        if name == "skip_guard_eval_unsafe":
+        # To 2.14, C has one flag for all threads. Checking the guards is slower, but never wrong.
+        if name == "skip_guard_eval_unsafe" and self._flag_is_shared:
             return entered[-1].skip_guard_eval_unsafe and single_threaded()
         return getattr(entered[-1], name)
 
