@@ -1,7 +1,9 @@
 """Plain edits: set an attribute, wrap a function, or call two functions."""
 
+import importlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -74,6 +76,19 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
+
+
+def module_subclass(base: type[ModuleType], **members: object) -> type[ModuleType]:
+    """A type for one module, whose descriptors take precedence over the module's dict."""
+    members |= {"__slots__": (), "__reduce__": _pickle_by_name}  # cloudpickle goes by exact type
+    if sys.version_info >= (3, 14) and not hasattr(base, "__getattr__"):
+        # Otherwise code that has become hot reads the dict, past any descriptor.
+        members["__getattr__"] = base.__getattribute__
+    return type(base.__name__, (base,), members)
+
+
+def _pickle_by_name(module: ModuleType) -> tuple[object, ...]:
+    return importlib.import_module, (module.__name__,)
 
 
 def hide_from_dynamo(*functions: Callable[..., Any], with_callees: bool = False) -> None:

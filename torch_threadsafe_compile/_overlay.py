@@ -8,7 +8,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ._edits import hide_from_dynamo
+from ._edits import hide_from_dynamo, module_subclass
 from ._threads import after_fork
 
 # Guards the modules' types and the descriptors' counts. Lookups go without it.
@@ -37,7 +37,7 @@ def lay_over(module: ModuleType, name: str, value: object) -> None:
     with _lock:
         base = type(module)
         if module not in _subclasses:
-            _subclasses[module] = type(base.__name__, (base,), {"__slots__": ()})
+            _subclasses[module] = module_subclass(base)
         subclass = _subclasses[module]
         if name not in vars(subclass):
             setattr(subclass, name, _Overlaid(name))

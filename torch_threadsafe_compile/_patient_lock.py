@@ -1,5 +1,7 @@
 """A lock that cannot hang a program which would have finished without it."""
 
+import collections
+import itertools
 import logging
 import sys
 import threading
@@ -7,11 +9,11 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from ._edits import hide_from_dynamo
-from ._threads import after_fork, module_of
+from ._threads import after_fork, is_stdlib, is_within, module_of
 
 log = logging.getLogger(__package__)
 
@@ -19,11 +21,21 @@ log = logging.getLogger(__package__)
 STALL_SECONDS = 10.0
 LONG_WAIT_SECONDS = 30.0
 _LOOKS = 40  # at the holder in that time
-_KNOWN_SITE_LOOKS = 2  # where a holder has stalled before
+_KNOWN_SITE_LOOKS = 3  # where a holder has stalled before
 _POLLING_LOOP_LINES = 4
-_BUILDS_KERNELS = ("torch._inductor", "triton.compiler", "triton.runtime.build")
+_TRACERS = ("torch._", "torch.fx", "torch.export", "torch.utils._", "sympy")
+_BUILDERS = ("torch._inductor", "torch.utils.file_baton", "filelock", "triton")
 
 _Line = tuple[CodeType, int]
+
+
+class _Look(NamedTuple):
+    """What a holder is doing, judged by its innermost frame outside the standard library."""
+
+    stack: tuple[_Line, ...]
+    traces: bool
+    builds: bool  # that is slow, but waits for no thread which needs a lock of ours
+    waits_at: _Line | None  # set if it is waiting for another thread
 
 
 class PatientLock:
@@ -38,8 +50,8 @@ class PatientLock:
         self._changed = threading.Condition()
         self._depths: dict[int, int] = {}
         self._waiters = 0
-        self._stall_sites: set[_Line] = set()
-        self._has_stalled = False
+        self._sites: set[_Line] = set()  # where holders have stalled
+        self._stalled: set[int] = set()  # holders that have, since they took the lock
         _locks.add(self)
         if "torch._C" in sys.modules:
             hide_from_dynamo(PatientLock.acquire, PatientLock.release, with_callees=True)
@@ -63,11 +75,9 @@ class PatientLock:
             self._depths[me] -= 1
             if not self._depths[me]:
                 del self._depths[me]
-            if self._depths:
-                return False
-            self._has_stalled = False
-            self._changed.notify_all()
-            return True
+                self._stalled.discard(me)
+                self._changed.notify_all()
+            return not self._depths
 
     def __enter__(self) -> None:
         self.acquire()
@@ -89,38 +99,47 @@ class PatientLock:
                 action()
 
     def _wait(self, may_share: Callable[[], bool]) -> None:
-        report_at = time.monotonic() + LONG_WAIT_SECONDS
-        seen: list[tuple[_Line, ...]] = []
-        while not self._changed.wait_for(lambda: not self._depths, STALL_SECONDS / _LOOKS):
-            frames = _frames_of(self._depths)
-            stack = [caller for frame in frames for caller, _ in traceback.walk_stack(frame)]
-            seen = [*seen[1 - _LOOKS :], tuple((frame.f_code, frame.f_lineno) for frame in stack)]
-            if self._is_stalled(stack, seen) and may_share():
-                if not self._stall_sites & _site(stack):
-                    log.warning(
-                        "A thread that holds the lock for %s is getting nowhere, so this thread "
-                        "goes ahead beside it, and the two share that state. To avoid this, do "
-                        "not wait for other threads there. The stalled thread is at:\n%s",
-                        self._purpose,
-                        _format(frames),
-                    )
-                self._stall_sites |= _site(stack)
-                self._has_stalled = True
+        history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
+        look_at, report_at = 0.0, time.monotonic() + LONG_WAIT_SECONDS
+        while self._depths:
+            looks = {holder: _look_at(holder) for holder in self._depths}
+            looks = {h: look for h, look in looks.items() if look.traces or h not in self._stalled}
+            if looks and time.monotonic() >= look_at:
+                look_at = time.monotonic() + STALL_SECONDS / _LOOKS
+                history.append(list(looks.values()))
+            if (not looks or self._is_stalled(list(history))) and may_share():
+                self._note_stall(looks)
                 return
             if time.monotonic() > report_at:
                 report_at = float("inf")
                 report_long_wait(self._purpose, self._depths)
+            self._changed.wait(STALL_SECONDS / _LOOKS)
 
-    def _is_stalled(self, stack: list[FrameType], seen: list[tuple[_Line, ...]]) -> bool:
-        if _builds_kernels(stack):
+    def _is_stalled(self, history: list[list[_Look]]) -> bool:
+        latest = [look for looks in history[-_KNOWN_SITE_LOOKS:] for look in looks]
+        if len(history) >= _KNOWN_SITE_LOOKS and {look.waits_at for look in latest} <= self._sites:
+            return True
+        looks = [look for looks in history for look in looks]
+        if len(history) < _LOOKS or any(look.builds for look in looks):
             return False
-        if self._stall_sites & _site(stack):
-            return len(seen) >= _KNOWN_SITE_LOOKS
-        looks = _LOOKS // 4 if self._has_stalled else _LOOKS
-        return len(seen) >= looks and len(set(seen[-looks:])) <= _POLLING_LOOP_LINES
+        stands_still = len({look.stack for look in looks}) <= _POLLING_LOOP_LINES
+        return stands_still or not any(look.traces for look in looks)
+
+    def _note_stall(self, looks: dict[int, _Look]) -> None:
+        if any(look.waits_at not in self._sites for look in looks.values()):
+            log.warning(
+                "A thread that holds the lock for %s is getting nowhere, so this thread goes "
+                "ahead beside it, and the two share that state. To avoid this, do not wait for "
+                "other threads there. The stalled thread is at:\n%s",
+                self._purpose,
+                _format(looks),
+            )
+        self._sites |= {look.waits_at for look in looks.values() if look.waits_at}
+        self._stalled |= looks.keys()
 
     def _forget_other_threads(self) -> None:
         self._changed, self._waiters = threading.Condition(), 0
+        self._stalled.clear()
         me = threading.get_ident()
         self._depths = {me: self._depths[me]} if me in self._depths else {}
 
@@ -131,32 +150,32 @@ def report_long_wait(purpose: str, holders: Iterable[int]) -> None:
         "beside a long compile. The holder is at:\n%s",
         LONG_WAIT_SECONDS,
         purpose,
-        _format(_frames_of(holders)),
+        _format(holders),
     )
 
 
-def _frames_of(threads: Iterable[int]) -> list[FrameType]:
+def _format(threads: Iterable[int]) -> str:
     frames = sys._current_frames()
-    return [frames[thread] for thread in threads if thread in frames]
+    stacks = [traceback.format_stack(frames[thread], 20) for thread in threads if thread in frames]
+    return "".join(line for stack in stacks for line in stack)
 
 
-def _format(frames: list[FrameType]) -> str:
-    return "".join(line for frame in frames for line in traceback.format_stack(frame, 20))
-
-
-def _site(stack: list[FrameType]) -> set[_Line]:
-    """The innermost line outside the standard library, if there is one."""
-    for frame in stack:
-        if module_of(frame).partition(".")[0] not in sys.stdlib_module_names:
-            return {(frame.f_code, frame.f_lineno)}
-    return set()
-
-
-def _builds_kernels(stack: list[FrameType]) -> bool:
-    """That is slow, but waits for no thread which needs a lock of ours."""
-    if stack and "importlib" in stack[0].f_code.co_filename:
-        return False
-    return any(module_of(frame).startswith(_BUILDS_KERNELS) for frame in stack)
+def _look_at(thread: int) -> _Look:
+    innermost = sys._current_frames().get(thread)
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    stack = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+    modules = list(map(module_of, frames))
+    in_stdlib = list(itertools.takewhile(is_stdlib, modules))
+    if len(in_stdlib) == len(modules):
+        return _Look(stack, traces=False, builds=False, waits_at=None)
+    module = modules[len(in_stdlib)]
+    imports = any("importlib" in name for name in in_stdlib[:1])
+    return _Look(
+        stack,
+        traces=module.startswith(_TRACERS) and not imports,
+        builds="subprocess" in in_stdlib or (is_within(module, _BUILDERS) and not imports),
+        waits_at=stack[len(in_stdlib)] if "threading" in in_stdlib else None,
+    )
 
 
 def _forget_other_threads() -> None:

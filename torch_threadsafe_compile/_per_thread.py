@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from ._code_swap import route_through_module
-from ._edits import hide_from_dynamo
+from ._edits import hide_from_dynamo, module_subclass
 from ._patch import Edit, require
 from ._threads import after_fork
 
@@ -62,7 +62,7 @@ class _ModuleProperties:
     def apply(self) -> None:
         self._base = type(self._module)
         members = {self._slot: self.values, **self._properties}
-        self._subclass = type(self._base.__name__, (self._base,), members)
+        self._subclass = module_subclass(self._base, **members)
         self._applied = True
         self._module.__class__ = self._subclass
 

@@ -145,6 +145,7 @@ def snapshot():
     names |= {"_frozen_importlib", "builtins", "math", "random", "threading"}
     modules = [sys.modules[name] for name in names if name in sys.modules]
     classes = [item for module in modules for item in vars(module).values() if type(item) is type]
+    classes = [cls for cls in classes if not cls.__module__.startswith(library.__name__)]
     return {
         (owner, name): (id(type(owner)), id(value), id(getattr(value, "__code__", None)))
         for owner in [*modules, *classes, nn.Module]

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import json
+import pickle
 import sys
 import threading
 import types
@@ -308,3 +309,16 @@ def test_an_untested_release_gets_the_invasive_patches_only_on_request():
 def test_the_docs_list_every_patch():
     page = (ROOT / "docs/library.md").read_text()
     assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in page] == []
+
+
+@fresh
+def test_a_patched_module_pickles_by_name():
+    library.enable(strict=True)
+    assert pickle.loads(pickle.dumps(torch.fx.traceback)) is torch.fx.traceback
+
+
+@fresh
+def test_code_that_has_become_hot_still_gets_its_threads_value():
+    library.enable(strict=True)
+    with torch.fx.traceback.preserve_node_meta():
+        assert all(torch.fx.traceback.should_preserve_node_meta for _ in range(1000))

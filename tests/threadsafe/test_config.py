@@ -1,12 +1,16 @@
 """Start-up settings reach every thread, and scoped ones stay in theirs."""
 
+import asyncio
+import contextvars
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo import config
 from torch._inductor import config as inductor_config
 
 import torch_threadsafe_compile as library
-from tests.harness import PATIENCE, spawn
+from tests.harness import PATIENCE, in_fresh_process, spawn
 
 from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
 
@@ -14,7 +18,8 @@ DEFAULT = config.recompile_limit
 
 
 def limit_in_a_worker():
-    return spawn(lambda: config.recompile_limit).result(PATIENCE)
+    # A free-threaded Python starts a thread in a copy of its parent's context.
+    return spawn(contextvars.Context().run, lambda: config.recompile_limit).result(PATIENCE)
 
 
 def patched(pause):
@@ -105,3 +110,37 @@ def test_autograds_threads_see_the_settings_of_their_caller():
     spawn(patched, backward).result(PATIENCE)
     backward()
     assert seen == [40, 3, 40]
+
+
+@fresh
+def test_mocks_inside_a_patch_stay_in_their_thread():
+    library.enable(strict=True)
+    with config.patch(recompile_limit=5):
+        for _ in range(2):
+            with mock.patch.object(config, "recompile_limit", 6):
+                assert limit_in_a_worker() == DEFAULT
+        assert (config.recompile_limit, limit_in_a_worker()) == (5, DEFAULT)
+
+
+@fresh
+def test_a_mutable_setting_is_one_object_whoever_reads_it_first():
+    library.enable(strict=True)
+    first = spawn(lambda: config.reorderable_logging_functions).result(PATIENCE)
+    config.reorderable_logging_functions.add(print)
+    assert print in first
+
+
+def limit_after_a_task_assigns(with_library):
+    async def assign():
+        config.recompile_limit = 20
+
+    if with_library:
+        library.enable(strict=True)
+    config.recompile_limit = 10
+    asyncio.run(assign())
+    return config.recompile_limit
+
+
+def test_an_assignment_in_a_task_acts_as_on_stock_torch():
+    stock = in_fresh_process(limit_after_a_task_assigns, False)
+    assert in_fresh_process(limit_after_a_task_assigns, True) == stock

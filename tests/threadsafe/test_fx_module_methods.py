@@ -2,9 +2,10 @@ import torch
 from torch import nn
 
 import torch_threadsafe_compile as library
-from tests.harness import Gate, beside
+from tests.harness import PATIENCE, Gate, beside, spawn
+from torch_threadsafe_compile import _patient_lock
 
-from .support import X, backend_calling, check_race, forbid_waiting, fresh, traced_modules
+from .support import Pausing, X, backend_calling, check_race, forbid_waiting, fresh, traced_modules
 
 
 def eager_module_beside_a_trace():
@@ -55,3 +56,14 @@ def test_a_compile_inside_a_trace_lifts_and_restores_the_patches():
     assert traced_modules(pause) == ["first", "second"]
     assert lifted == [True]
     assert vars(nn.Module) == before
+
+
+def module_compiled_in_a_worker_of_traced_code():
+    _patient_lock.STALL_SECONDS, model, results = 0.05, Pausing(), []
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    traced_modules(lambda: results.append(spawn(compiled, X).result(PATIENCE)))
+    assert torch.equal(results[0], model(X))
+
+
+def test_module_compiled_in_a_worker_of_traced_code():
+    check_race(module_compiled_in_a_worker_of_traced_code, "fx_module_lookup", "_MethodPerThread")

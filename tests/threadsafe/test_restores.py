@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from functorch.compile import aot_function, nop
+from torch._dynamo.comptime import comptime
 from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe_compile as library
@@ -13,6 +14,8 @@ from tests.harness import Gate, in_fresh_process, spawn, spawn_until
 from torch_threadsafe_compile import _threads
 
 from .support import X, backend_calling, check_race, compile_cold, fresh, while_parked
+
+PAUSES = []
 
 
 def draw_torch():
@@ -157,3 +160,38 @@ def test_a_workers_own_draws_are_rewound_while_the_main_thread_waits():
     before = torch.get_rng_state()
     spawn(compile_cold, draw_torch).result()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("through_dynamo_export", [False, True])
+def test_a_setting_changed_beside_a_strict_export(through_dynamo_export):
+    in_fresh_process(setting_changed_beside_a_strict_export, through_dynamo_export)
+
+
+def setting_changed_beside_a_strict_export(through_dynamo_export):
+    library.enable(strict=True)
+
+    def export(pause):
+        class Paused(torch.nn.Module):
+            def forward(self, x):
+                comptime(lambda _: PAUSES[0]())
+                return x + 1
+
+        PAUSES.append(pause)
+        if through_dynamo_export:
+            module, _ = torch._dynamo.export(Paused())(X)
+        else:
+            module = torch.export.export(Paused(), (X,), strict=True).module()
+        assert torch.equal(module(X), X + 1)
+
+    while_parked(export, lambda: torch.set_default_dtype(torch.float64))
+    assert torch.get_default_dtype() == torch.float64
+
+
+@fresh
+def test_a_module_named_like_triton_starts_no_helper():
+    library.enable(strict=True)
+    gate = Gate()
+    thread = threading.Thread(target=gate.park)
+    exec("thread.start()", {"__name__": "triton_server", "thread": thread})
+    assert not _threads.single_threaded()
+    gate.open()

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch.compiler import set_stance
@@ -90,3 +92,40 @@ def test_blocks_nest_and_survive_exceptions():
         assert not runs_compiled()
         raise ZeroDivisionError
     assert runs_compiled()
+
+
+@fresh
+def test_a_stance_on_its_way_to_a_block_reaches_no_other_thread():
+    library.enable(strict=True)
+    runs_compiled = warm_function()
+
+    def through_a_stack(pause):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context((set_stance("force_eager"), pause())[0])
+            assert not runs_compiled()
+
+    assert while_parked(through_a_stack, runs_compiled)
+    assert runs_compiled()
+
+
+@fresh
+def test_stored_stances_that_overlap_leave_none_behind():
+    library.enable(strict=True)
+    runs_compiled = warm_function()
+
+    def stored_then_entered(pause):
+        stance = set_stance("force_eager")
+        pause()
+        with stance:
+            assert not runs_compiled()
+
+    first_in_first_out(stored_then_entered, stored_then_entered)
+    assert runs_compiled()
+
+
+@fresh
+def test_a_stance_that_is_passed_on_and_never_entered_holds_for_all():
+    library.enable(strict=True)
+    runs_compiled = warm_function()
+    while_parked(lambda pause: pause(), lambda: id(set_stance("force_eager")))
+    assert not spawn(runs_compiled).result(PATIENCE)

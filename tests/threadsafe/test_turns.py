@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from math import sqrt
 
@@ -22,6 +23,7 @@ from .support import (
     backend_calling,
     check_race,
     compile_cold,
+    export,
     first_in_first_out,
     fresh,
     library_log,
@@ -231,6 +233,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_compile():
             signal.alarm(PATIENCE)
             backend = Counting()
             torch.compile(lambda x: x + 2, backend=backend)(X)
+            torch._dynamo.reset()
             os._exit(len(backend.runs) != 1 or torch.compiler.is_compiling())
         return os.waitpid(child, 0)[1]
 
@@ -260,3 +263,63 @@ def test_a_long_wait_logs_the_holders_stack():
     assert torch.equal(compile_cold(lambda: None), holder.result(PATIENCE))
     assert "goes on waiting" in log.getvalue()
     assert "slow_backend" in log.getvalue()
+
+
+@fresh
+def test_an_inductor_pass_may_wait_for_a_worker_that_traces():
+    library.enable()
+    _patient_lock.STALL_SECONDS, inner = 0.05, []
+    options = {
+        "post_grad_custom_post_pass": lambda _: inner.append(
+            spawn(traced_modules).result(PATIENCE)
+        ),
+        "compile_threads": 1,
+    }
+    assert torch.equal(torch.compile(lambda x: x @ x.T, options=options)(X), X @ X.T)
+    assert inner == [["first", "second"]]
+
+
+@fresh
+def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
+    library.enable()
+    _patient_lock.STALL_SECONDS, log = 0.2, library_log()
+
+    def trace_often():
+        traced_modules()
+        _patient_lock.STALL_SECONDS = PATIENCE * 100  # the verdict must hold without another wait
+        return [traced_modules() for _ in range(30)]
+
+    def keep_busy():
+        worker = spawn(trace_often)
+        while not worker.done():
+            Pausing()(X)
+        assert worker.result() == [["first", "second"]] * 30
+
+    compile_cold(keep_busy)
+    assert log.getvalue().count("getting nowhere") == 1
+
+
+@fresh
+def test_a_holder_that_waits_for_a_build_is_not_stalled():
+    library.enable()
+    _patient_lock.STALL_SECONDS, _patient_lock.LONG_WAIT_SECONDS = 0.05, 1
+    log, gate = library_log(), Gate()
+    build = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    _patient_lock.log.handlers[0].flush = build.stdin.close
+    holder = spawn_until(gate, traced_modules, lambda: (gate.reached.set(), build.wait()))
+    assert traced_modules() == holder.result(PATIENCE)
+    assert "goes on waiting" in log.getvalue()
+    assert "getting nowhere" not in log.getvalue()
+
+
+@fresh
+def test_a_forked_child_is_rid_of_its_parents_export():
+    library.enable()
+    before = max, vars(torch.nn.Module)["__call__"]
+
+    def look_in_a_child():
+        if (child := os.fork()) == 0:
+            os._exit((max, vars(torch.nn.Module)["__call__"]) != before)
+        return os.waitpid(child, 0)[1]
+
+    assert while_parked(export, look_in_a_child) == 0

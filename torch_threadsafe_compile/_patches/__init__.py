@@ -51,7 +51,7 @@ PATCHES = (
     importlib_bootstrap.PATCH,
     thread_starts.PATCH,
     fx_tracing_flag.PATCH,
-    fx_module_methods.PATCH,
+    *fx_module_methods.PATCHES,
     fx_math.PATCH,
     fx_node_metadata.PATCH,
     compiler_flags.PATCH,

@@ -4,6 +4,7 @@ Other threads draw the same random numbers twice, and lose a seed, a default dty
 precision or deterministic mode that they set in the meantime.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -39,12 +40,24 @@ def _view_of(torch: ModuleType) -> View:
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     settings_now = require(convert_frame, "GlobalStateGuard")
+    signature = inspect.signature(require(convert_frame, "_compile"))
+
+    class OwnChangesOnly:
+        """Stands in for the check that the compile has left the settings as it found them."""
+
+        def __init__(self) -> None:
+            self._activity, self._settings = Activity(), settings_now()
+            self.reason = self._settings.reason
+
+        def check(self) -> bool:
+            return self._settings.check() or self._activity.others_ran()
 
     def until_settings_hold(
         compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any
     ) -> Any:
         """A graph that was traced across a change of settings fits neither old nor new."""
-        for _ in range(_ATTEMPTS - 1):
+        is_export = signature.bind(*args, **kwargs).arguments["export"]  # has no second try
+        for _ in range(0 if is_export else _ATTEMPTS - 1):
             settings, activity = settings_now(), Activity()
             try:
                 result = compile_(*args, **kwargs)
@@ -62,6 +75,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
             require(convert_frame, "trace_frame"),
             "preserve_global_state.<locals>._fn",
             torch=_view_of(sys.modules["torch"]),
+            GlobalStateGuard=OwnChangesOnly,
         ),
         WrapFunction(convert_frame, "_compile", until_settings_hold),
     ]

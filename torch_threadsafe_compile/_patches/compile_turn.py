@@ -44,6 +44,9 @@ class _LockWithTurn:
 def _free_in_child() -> None:
     if TURNS.dynamo_lock is not None and not TURNS.dynamo_lock._is_owned():
         TURNS.dynamo_lock._at_fork_reinit()
+        # The parent's compile never ends here, and would forbid `torch._dynamo.reset()` for good.
+        handler = sys.modules["torch._dynamo.callback"].callback_handler
+        vars(handler)["_CompilationCallbackHandler__pending_callbacks_counter"] = 0
 
 
 after_fork(_free_in_child)

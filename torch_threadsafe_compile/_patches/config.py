@@ -42,7 +42,9 @@ def _kind_of_write() -> str:
         if (function := frame.f_code.co_name) in _OPENERS | _CLOSERS:
             return "opens" if function in _OPENERS else "closes"
         if function == "__getattr__":  # a copy of a mutable default, for the user to add to
-            return "lasting"
+            return "copies"
+        if function == "__delattr__":  # `mock.patch` ends with this, and then assigns
+            return "torch's"
     return "lasting"
 
 
@@ -59,11 +61,16 @@ class _Setting:
 
     def set(self, value: object) -> Token[Any]:
         kind = _kind_of_write()
-        if _in_main_thread():
+        if kind == "copies":
+            self.shared = value
+        elif _in_main_thread():
             self._follow_main(kind, value)
-        elif kind in ("closes", "torch's") and value is self._fallback():
-            value = self._unset  # writing the old value back would hide later defaults
+        if kind != "opens" and value is self._fallback() and self._defers_to_default(kind):
+            value = self._unset  # a value of its own would hide later defaults
         return self._store(value)
+
+    def _defers_to_default(self, kind: str) -> bool:
+        return kind != "lasting" and not _in_main_thread()
 
     def reset(self, token: Token[Any]) -> None:
         self.own.reset(token)
@@ -94,6 +101,10 @@ class _SettingSeenByAutograd(_Setting):
         if self._ever_scoped and self.own.get() is self._unset:
             return (self.scoped.peek() or {}).get(self, self.shared)
         return super().get()
+
+    def _defers_to_default(self, kind: str) -> bool:
+        """On this release, an assignment in an asyncio task holds for the rest of its thread."""
+        return kind != "lasting" or _in_main_thread()
 
     def _store(self, value: object) -> Token[Any]:
         if value is self._unset or value is self.shared:

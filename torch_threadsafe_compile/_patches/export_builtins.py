@@ -15,29 +15,56 @@ from .._code_swap import rebind_globals
 from .._edits import hide_from_dynamo
 from .._overlay import lay_over, lift
 from .._patch import Edit, Patch, require
+from .._threads import after_fork
 
 
-class _ForOneThread:
+class _PerThread:
     """Functions look builtins up in a dict, so all threads must get the same object."""
 
-    def __init__(self, override: Callable[..., Any], real: Callable[..., Any]) -> None:
-        self._mine, self.real = threading.local(), real
-        self._mine.override = override
+    def __init__(self, real: Callable[..., Any]) -> None:
+        self.real = real
+        self.overrides: dict[int, list[Callable[..., Any]]] = {}  # by thread, innermost last
+
+    def mine(self) -> list[Callable[..., Any]]:
+        return [self.real, *self.overrides.get(threading.get_ident(), [])]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._mine, "override", self.real)(*args, **kwargs)
+        return self.mine()[-1](*args, **kwargs)
+
+    def publish(self, name: str) -> None:
+        setattr(builtins, name, self if any(self.overrides.values()) else self.real)
 
 
 class _Builtins:
     """Stands for `builtins` where export first assigns an override, and later the old value."""
 
+    _lock = threading.Lock()
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(builtins, name)
+        now = getattr(builtins, name)
+        return now.mine()[-1] if isinstance(now, _PerThread) else now
 
     def __setattr__(self, name: str, value: Any) -> None:
-        now = getattr(builtins, name)
-        is_restore = isinstance(now, _ForOneThread) and value is now.real
-        setattr(builtins, name, value if is_restore else _ForOneThread(value, now))
+        with self._lock:
+            now = getattr(builtins, name)
+            function = now if isinstance(now, _PerThread) else _PerThread(now)
+            mine = function.mine()
+            is_restore = len(mine) > 1 and value is mine[-2]
+            function.overrides[threading.get_ident()] = (
+                mine[1:-1] if is_restore else [*mine[1:], value]
+            )
+            function.publish(name)
+
+
+def _forget_other_threads() -> None:
+    _Builtins._lock = threading.Lock()
+    for name, function in list(vars(builtins).items()):
+        if isinstance(function, _PerThread):
+            function.overrides = {threading.get_ident(): function.mine()[1:]}
+            function.publish(name)
+
+
+after_fork(_forget_other_threads)
 
 
 class _Math(threading.local):
@@ -58,7 +85,7 @@ class _Math(threading.local):
 
 def _plan(non_strict_utils: ModuleType) -> list[Edit]:
     override = require(non_strict_utils, "_override_builtin_ops")
-    hide_from_dynamo(_ForOneThread.__call__)
+    hide_from_dynamo(_PerThread.__call__, _PerThread.mine)
     return [rebind_globals(override, "_override_builtin_ops", builtins=_Builtins(), math=_Math())]
 
 

@@ -5,13 +5,15 @@ their compiled modules fail guards. While a trace runs, the class now holds a de
 FX's wrapper to the tracing thread alone, and to all others the very function it held before.
 """
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction, hide_from_dynamo
+from .._code_swap import rebind_globals
+from .._edits import View, WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch, Unsupported, require
 from .._threads import after_fork
 
@@ -21,8 +23,8 @@ _methods: "weakref.WeakSet[_MethodPerThread]" = weakref.WeakSet()
 
 
 class _MethodPerThread:
-    def __init__(self, shared: Any) -> None:
-        self.shared = shared
+    def __init__(self, cls: type, name: str, shared: Any) -> None:
+        self.cls, self.name, self.shared = cls, name, shared
         self.fx_patches: dict[int, list[Any]] = {}  # by thread, innermost trace last
         _methods.add(self)
 
@@ -36,7 +38,7 @@ def _set_in_force(fx_patch: Any, in_force: bool) -> None:
     with _lock:
         method = vars(cls).get(name, fx_patch.orig_fn)
         if not isinstance(method, _MethodPerThread):
-            method = _MethodPerThread(method)
+            method = _MethodPerThread(cls, name, method)
         if method.shared is fx_patch.new_fn:  # made before enable(), so for all threads
             method.shared = fx_patch.orig_fn
         mine = [other for other in method.fx_patches.get(me, []) if other is not fx_patch]
@@ -50,6 +52,8 @@ def _forget_other_threads() -> None:
     _lock, me = threading.Lock(), threading.get_ident()
     for method in _methods:
         method.fx_patches = {me: method.fx_patches.get(me, [])}
+        if vars(method.cls).get(method.name) is method and not method.fx_patches[me]:
+            setattr(method.cls, method.name, method.shared)
 
 
 after_fork(_forget_other_threads)
@@ -74,4 +78,21 @@ def _plan(symbolic_trace: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("fx_module_methods", "torch.fx._symbolic_trace", _plan)
+def _getattr_static(*args: Any) -> Any:
+    found = inspect.getattr_static(*args)
+    return found.__get__(None, found.cls) if isinstance(found, _MethodPerThread) else found
+
+
+def _plan_lookup(utils: ModuleType) -> list[Edit]:
+    """Dynamo looks past descriptors, and meets ours when it compiles beside a stalled trace."""
+    lookup, stand_in = (
+        require(utils, "get_custom_getattr"),
+        View(inspect, getattr_static=_getattr_static),
+    )
+    return [rebind_globals(lookup, "get_custom_getattr", inspect=stand_in)]
+
+
+PATCHES = (
+    Patch("fx_module_methods", "torch.fx._symbolic_trace", _plan),
+    Patch("fx_module_lookup", "torch._dynamo.utils", _plan_lookup),
+)

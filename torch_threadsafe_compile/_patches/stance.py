@@ -4,11 +4,13 @@ Other threads run eagerly, or skip their guards and compute wrong values. A stan
 or used as a decorator, now holds for its thread alone. A plain call still holds for all.
 """
 
+import dataclasses
 import dis
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from .._edits import Actions, WrapFunction, hide_from_dynamo
@@ -38,14 +40,16 @@ class _Stances:
     def check_only(self, set_stance: Callable[..., Any], _self: None, _args: Any, _kw: Any) -> Any:
         """Torch's own setter still refuses inside a compiled region, but changes nothing."""
         with self._lock:
-            in_force = set_stance(self._eval_frame._stance)
-            return (self._entered.peek() or [self._shared])[-1] if in_force is self else in_force
+            set_stance(self._eval_frame._stance)
+            return self._in_force()
 
     def create(self, init: Callable[..., None], block: Any, args: Any, kwargs: Any) -> None:
-        init(*args, **kwargs)
-        block._holds_for_a_block = _result_goes_to_with()
-        if not block._holds_for_a_block:
-            self._assign(block.stance)
+        with self._lock:
+            init(*args, **kwargs)
+            if single_threaded() or _result_is_dropped_or_stored():
+                self._assign(block.stance)
+            else:  # it was a plain call after all, if the object goes without having been used
+                block._if_unused = weakref.finalize(block, self._assign, block.stance)
 
     def decorate(self, call: Callable[..., Any], block: Any, args: Any, kwargs: Any) -> Any:
         self._retract(block)
@@ -55,7 +59,7 @@ class _Stances:
         enter()
         with self._lock:
             self._retract(block)
-            self._entered.get().append(block.stance)
+            self._entered.get().append(dataclasses.replace(block.stance))
             self._open_blocks += 1
             if self._eval_frame._stance is not self:
                 self._shared, self._eval_frame._stance = self._eval_frame._stance, self
@@ -73,14 +77,23 @@ class _Stances:
 
     def step_aside(self) -> None:
         with self._lock:
-            if self._eval_frame._stance is self:
-                stance = (self._entered.peek() or [self._shared])[-1]
-                self._eval_frame._stance = stance
+            self._eval_frame._stance = self._in_force()
 
     def _retract(self, block: Any) -> None:
-        if not vars(block).get("_holds_for_a_block"):
-            block._holds_for_a_block = True
-            self._assign(block.prev)
+        """Other threads may have created stances since, each noting the last as its `prev`."""
+        if hasattr(block, "_if_unused"):
+            block._if_unused.detach()
+            return
+        with self._lock:
+            block.stance._retracted_for = block.prev
+            stance = self._in_force()
+            while hasattr(stance, "_retracted_for"):
+                stance = stance._retracted_for
+            self._assign(stance)
+
+    def _in_force(self) -> Any:
+        stance = self._eval_frame._stance
+        return (self._entered.peek() or [self._shared])[-1] if stance is self else stance
 
     def _assign(self, stance: Any) -> None:
         with self._lock:
@@ -92,25 +105,21 @@ class _Stances:
                 self._eval_frame._stance = stance
 
 
-def _result_goes_to_with() -> bool:
+def _result_is_dropped_or_stored() -> bool:
     """torch sets a stance as it creates the object, when only the caller's code shows its use."""
     for frame in callers():
-        ahead = _next_operations(frame)
-        if ahead[0] != "RETURN_VALUE":
-            return ahead[0] == "BEFORE_WITH" or ahead[:2] == ["COPY", "LOAD_SPECIAL"]  # from 3.14
-    return False
-
-
-def _next_operations(frame: FrameType) -> list[str]:
-    opcodes = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 32 : 2]
-    return [name for name in map(dis.opname.__getitem__, opcodes) if name != "CACHE"] or [""]
+        opcodes = frame.f_code.co_code[frame.f_lasti + 2 :: 2]
+        ahead = next((dis.opname[code] for code in opcodes if dis.opname[code] != "CACHE"), "")
+        if ahead != "RETURN_VALUE":
+            return ahead.startswith(("POP_TOP", "STORE_", "PRINT_EXPR", "CALL_INTRINSIC_1"))
+    return True
 
 
 def _plan(decorators: ModuleType) -> list[Edit]:
     eval_frame = sys.modules["torch._dynamo.eval_frame"]
     require(eval_frame, "_stance")
     stances, block = _Stances(eval_frame), require(decorators, "set_stance")
-    hide_from_dynamo(_Stances.__getattr__, _result_goes_to_with, with_callees=True)
+    hide_from_dynamo(_Stances.__getattr__, _result_is_dropped_or_stored, with_callees=True)
     return [
         Actions(lambda: None, stances.step_aside),
         WrapFunction(block, "__exit__", stances.exit),

@@ -4,7 +4,6 @@ A thread that starts and ends within a compile leaves no clock to read, and its 
 undone. Threads that torch starts for itself, on the other hand, must not count as company.
 """
 
-import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -19,8 +18,8 @@ _HELPER_MAKERS = ("torch._inductor", "torch._dynamo", "triton", "tqdm._monitor")
 
 def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwargs: Any) -> None:
     modules = map(_threads.module_of, _threads.callers())
-    starter = next((m for m in modules if m.partition(".")[0] not in sys.stdlib_module_names), "")
-    if starter.startswith(_HELPER_MAKERS) or (
+    starter = next((m for m in modules if not _threads.is_stdlib(m)), "")
+    if _threads.is_within(starter, _HELPER_MAKERS) or (
         not starter and threading.current_thread() in _threads.helpers
     ):
         _threads.helpers.add(thread)
