@@ -71,3 +71,14 @@ def overlapping_loads():
 
 def test_overlapping_loads():
     check_race(overlapping_loads, "export_files", "_CURRENT_DESERIALIZER|deserializing")
+
+
+@fresh
+def test_dynamo_can_trace_the_overrides_inside_an_export():
+    library.enable(strict=True)
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() < 1, lambda x: x * max(2, 3), lambda x: x * min(2, 3), (x,))
+
+    assert torch.equal(torch.export.export(Branching(), (X,), strict=False).module()(X), X * 3)

@@ -22,17 +22,20 @@ class _PerThread:
     """Functions look builtins up in a dict, so all threads must get the same object."""
 
     def __init__(self, real: Callable[..., Any]) -> None:
-        self.real = real
-        self.overrides: dict[int, list[Callable[..., Any]]] = {}  # by thread, innermost last
+        self.real, self._here = real, threading.local()  # which Dynamo can trace, inside a `cond`
+        self.exporting: set[int] = set()
 
     def mine(self) -> list[Callable[..., Any]]:
-        return [self.real, *self.overrides.get(threading.get_ident(), [])]
+        """The real function, and then this thread's overrides."""
+        return getattr(self._here, "functions", [self.real])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.mine()[-1](*args, **kwargs)
 
-    def publish(self, name: str) -> None:
-        setattr(builtins, name, self if any(self.overrides.values()) else self.real)
+    def set_mine(self, name: str, functions: list[Callable[..., Any]]) -> None:
+        self._here.functions = functions
+        (self.exporting.add if functions[1:] else self.exporting.discard)(threading.get_ident())
+        setattr(builtins, name, self if self.exporting else self.real)
 
 
 class _Builtins:
@@ -50,18 +53,15 @@ class _Builtins:
             function = now if isinstance(now, _PerThread) else _PerThread(now)
             mine = function.mine()
             is_restore = len(mine) > 1 and value is mine[-2]
-            function.overrides[threading.get_ident()] = (
-                mine[1:-1] if is_restore else [*mine[1:], value]
-            )
-            function.publish(name)
+            function.set_mine(name, mine[:-1] if is_restore else [*mine, value])
 
 
 def _forget_other_threads() -> None:
     _Builtins._lock = threading.Lock()
     for name, function in list(vars(builtins).items()):
         if isinstance(function, _PerThread):
-            function.overrides = {threading.get_ident(): function.mine()[1:]}
-            function.publish(name)
+            function.exporting.clear()
+            function.set_mine(name, function.mine())
 
 
 after_fork(_forget_other_threads)
