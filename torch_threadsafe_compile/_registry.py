@@ -1,6 +1,7 @@
 """Counts users, applies each patch when its module is imported, and removes them all again."""
 
 import difflib
+import functools
 import importlib
 import re
 import sys
@@ -14,6 +15,7 @@ from typing import Literal, TypedDict
 from ._code_swap import SwapCode
 from ._import_hook import ImportHook
 from ._patch import Edit, NotNeeded, Patch, Unsupported
+from ._patient_lock import log
 from ._threads import after_fork
 from ._turn import TURNS
 
@@ -65,6 +67,7 @@ class Registry:
             guess = difflib.get_close_matches(unknown, names, n=1)
             hint = f"Did you mean {guess[0]!r}?" if guess else "status() lists the patches."
             raise ValueError(f"skip: there is no patch named {unknown!r}. {hint}")
+        _warn_without_gil()
         self._watch_imports()
         with self._lock:
             self._users.append(user)
@@ -183,6 +186,15 @@ class Registry:
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, UnsupportedPatchWarning, stacklevel=4)
+
+
+@functools.cache
+def _warn_without_gil() -> None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        log.warning(
+            "This Python runs without the GIL. Dynamo's C code can then crash when threads call "
+            "compiled functions at once, and no patch prevents that. Set PYTHON_GIL=1."
+        )
 
 
 def _torch_version() -> str:

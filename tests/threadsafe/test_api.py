@@ -18,7 +18,7 @@ from torch_threadsafe_compile._patch import Patch, Unsupported
 from torch_threadsafe_compile._patches import PATCHES
 from torch_threadsafe_compile._registry import Registry
 
-from .support import FX_ERROR, X, fresh, snapshot, states, traced_modules
+from .support import FX_ERROR, X, fresh, library_log, snapshot, states, traced_modules
 
 
 def test_patches_land_on_import_and_nothing_imports_torch():
@@ -322,3 +322,11 @@ def test_code_that_has_become_hot_still_gets_its_threads_value():
     library.enable(strict=True)
     with torch.fx.traceback.preserve_node_meta():
         assert all(torch.fx.traceback.should_preserve_node_meta for _ in range(1000))
+
+
+@fresh
+def test_a_python_without_the_gil_gets_one_warning():
+    sys._is_gil_enabled, log = lambda: False, library_log()
+    library.enable()
+    library.enable()
+    assert log.getvalue().count("PYTHON_GIL=1") == 1

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from hypothesis import settings, strategies
+from hypothesis import Phase, settings, strategies
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
@@ -119,6 +119,11 @@ def test_users_and_traces_in_any_order():
         for tracer in TRACERS:  # their first use adds wrappers of torch's own
             spawn(tracer, lambda: None).result(PATIENCE)
     quick = settings(
-        max_examples=15, stateful_step_count=15, derandomize=True, database=None, deadline=None
+        max_examples=15,
+        stateful_step_count=15,
+        derandomize=True,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
     )
     run_state_machine_as_test(Users, settings=quick)
