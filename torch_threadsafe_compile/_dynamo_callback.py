@@ -4,11 +4,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ._edits import SetAttribute
+from ._edits import Layer
 from ._patch import require
 
 
-class WrapCallback(SetAttribute):
+class WrapCallback(Layer):
     """`intercept(frame)` gives a context for each call, and may yield a result in its place.
 
     Dynamo finds a frame's caller by passing over the frames of its own file, and needs that for
@@ -18,10 +18,9 @@ class WrapCallback(SetAttribute):
     def __init__(self, convert_frame: ModuleType, intercept: Callable[[Any], Any]) -> None:
         catcher = require(convert_frame, "CatchErrorsWrapper")
         call = require(catcher, "__call__")
-        self._active = False
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not self._active:
+            if not self.is_active():
                 return call(*args, **kwargs)
             with intercept(args[1]) as result:
                 return call(*args, **kwargs) if result is None else result
@@ -31,11 +30,3 @@ class WrapCallback(SetAttribute):
         )
         wrapper.__wrapped__ = call  # type: ignore[attr-defined]
         super().__init__(catcher, "__call__", wrapper)
-
-    def apply(self) -> None:
-        self._active = True
-        super().apply()
-
-    def undo(self) -> None:
-        super().undo()
-        self._active = False

@@ -32,20 +32,12 @@ class SetAttribute:
             setattr(self._owner, self._name, self._before)
 
 
-class WrapFunction(SetAttribute):
-    """Wrap a function with wrapt. If others wrapped it after us, undoing leaves a pass-through."""
+class Layer(SetAttribute):
+    """A wrapper that others may wrap in turn. It must then pass calls through once it is undone."""
 
-    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        function = require(owner, name)
-        if not callable(function):
-            raise Unsupported(f"{name} is not a function")
-        self._active = False
-        if "torch._C" in sys.modules:  # Triton can be imported without torch
-            hide_from_dynamo(wrapper, WrapFunction._is_active)
-        layer = wrapt.FunctionWrapper(function, wrapper, enabled=self._is_active)
-        super().__init__(owner, name, layer)
+    _active = False
 
-    def _is_active(self) -> bool:
+    def is_active(self) -> bool:
         return self._active
 
     def apply(self) -> None:
@@ -55,6 +47,17 @@ class WrapFunction(SetAttribute):
     def undo(self) -> None:
         super().undo()
         self._active = False
+
+
+class WrapFunction(Layer):
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        function = require(owner, name)
+        if not callable(function):
+            raise Unsupported(f"{name} is not a function")
+        if "torch._C" in sys.modules:  # Triton can be imported without torch
+            hide_from_dynamo(wrapper, Layer.is_active)
+        layer = wrapt.FunctionWrapper(function, wrapper, enabled=self.is_active)
+        super().__init__(owner, name, layer)
 
 
 class Actions:

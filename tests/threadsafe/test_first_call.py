@@ -33,7 +33,7 @@ def the_same_first_call():
 
 
 def test_the_same_first_call():
-    check_race(the_same_first_call, "first_call", "compiled more than once")
+    check_race(the_same_first_call, "first_call", "compiled more than once|crashed")
 
 
 @fresh
