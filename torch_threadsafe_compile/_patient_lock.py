@@ -49,7 +49,7 @@ class PatientLock:
         self._purpose = purpose
         self._changed = threading.Condition()
         self._depths: dict[int, int] = {}
-        self._waiters = 0
+        self._waiters = self._releases = 0
         self._sites: set[_Line] = set()  # where holders have stalled
         self._stalled: set[int] = set()  # holders that have, since they took the lock
         _locks.add(self)
@@ -76,6 +76,7 @@ class PatientLock:
             if not self._depths[me]:
                 del self._depths[me]
                 self._stalled.discard(me)
+                self._releases += 1
                 self._changed.notify_all()
             return not self._depths
 
@@ -113,7 +114,10 @@ class PatientLock:
             if time.monotonic() > report_at:
                 report_at = float("inf")
                 report_long_wait(self._purpose, self._depths)
+            releases = self._releases
             self._changed.wait(STALL_SECONDS / _LOOKS)
+            if self._releases != releases:  # a queue that moves is no stall, however long it is
+                history.clear()
 
     def _is_stalled(self, history: list[list[_Look]]) -> bool:
         latest = [look for looks in history[-_KNOWN_SITE_LOOKS:] for look in looks]

@@ -128,6 +128,8 @@ def test_a_mutable_setting_is_one_object_whoever_reads_it_first():
     first = spawn(lambda: config.reorderable_logging_functions).result(PATIENCE)
     config.reorderable_logging_functions.add(print)
     assert print in first
+    library.disable()
+    assert print in config.reorderable_logging_functions
 
 
 def limit_after_a_task_assigns(with_library):

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
+from unittest import mock
 
 import pytest
 import torch
@@ -323,3 +325,20 @@ def test_a_forked_child_is_rid_of_its_parents_export():
         return os.waitpid(child, 0)[1]
 
     assert while_parked(export, look_in_a_child) == 0
+
+
+@fresh
+def test_a_lock_that_changes_hands_is_not_stalled():
+    """Each look finds a holder at one and the same line, but every hold is a new one."""
+    _patient_lock.STALL_SECONDS, lock, holds = 1e-9, _patient_lock.PatientLock("a test"), []
+
+    def hand_over(_timeout):
+        holder.submit(lock.release).result()
+        if len(holds) < 3 * _patient_lock._LOOKS:
+            holds.append(holder.submit(lock.acquire).result())
+
+    with ThreadPoolExecutor(1) as holder:
+        holder.submit(lock.acquire).result()
+        lock._changed = mock.MagicMock(wait=hand_over)
+        with lock:
+            assert len(holds) == 3 * _patient_lock._LOOKS

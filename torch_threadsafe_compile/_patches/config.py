@@ -139,7 +139,10 @@ def _plan_defaults(config_module: ModuleType, unset: object) -> list[Edit]:
 
     def release_all() -> None:
         for entry in _entries(config_module):
-            entry.user_override = getattr(entry.user_override, "own", entry.user_override)
+            if isinstance(setting := entry.user_override, _Setting):
+                if _in_main_thread():  # a worker may have made the copy that this thread added to
+                    setting.own.set(setting.get())
+                entry.user_override = setting.own
 
     return [
         Actions(adopt_all, release_all),
