@@ -86,6 +86,7 @@ def train_beside_a_parked_compile(config, with_library):
     Schedule.sample_at = lambda _, position: position
     tracing, first_target = Gate(), Gate()
     finished = [threading.Event() for _ in range(3)]
+    two_steps_ready = [threading.Event() for _ in range(2)]
     here = threading.local()
 
     def hold_the_trace(create_node, _tracer, args, kwargs):
@@ -98,6 +99,8 @@ def train_beside_a_parked_compile(config, with_library):
 
     def order_drafters(accumulate, _replica, args, _kwargs):
         here.position = args[0]
+        for event in two_steps_ready:  # or the first compile would meet a target by chance
+            wait(event)
         if here.position == 3:
             wait(tracing.reached)
         accumulate(*args)
@@ -106,10 +109,13 @@ def train_beside_a_parked_compile(config, with_library):
 
     def order_targets(hidden_states, target, args, _kwargs):
         here.calls = getattr(here, "calls", 0) + 1
-        if here.calls < 3:
-            return hidden_states(*args)
-        wait(tracing.reached)
         rank = int(threading.current_thread().name[-1])
+        if here.calls < 3:
+            result = hidden_states(*args)
+            if here.calls == 2:
+                two_steps_ready[rank].set()
+            return result
+        wait(tracing.reached)
         if rank == 0:
             target.model.model.layers[1].register_forward_hook(lambda *_: first_target.park())
         else:
