@@ -9,6 +9,7 @@ library takes shortcuts in a process with one thread.
 
 import argparse
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -55,6 +56,7 @@ def cold(backend: str) -> Timer:
 
     def compile_and_train() -> float:
         torch._dynamo.reset()
+        gc.collect()  # or a full collection lands in some compiles and not in others
         compiled, start = torch.compile(model(), backend=backend), time.perf_counter()
         compiled(X).sum().backward()
         return time.perf_counter() - start
