@@ -54,8 +54,7 @@ class WrapFunction(Layer):
         function = require(owner, name)
         if not callable(function):
             raise Unsupported(f"{name} is not a function")
-        if "torch._C" in sys.modules:  # Triton can be imported without torch
-            hide_from_dynamo(wrapper, Layer.is_active)
+        hide_from_dynamo(wrapper, Layer.is_active)
         layer = wrapt.FunctionWrapper(function, wrapper, enabled=self.is_active)
         super().__init__(owner, name, layer)
 
@@ -99,6 +98,8 @@ def hide_from_dynamo(*functions: Callable[..., Any], with_callees: bool = False)
 
     Dynamo would take the compile lock to look at the frame, and so stall a warm call.
     """
+    if "torch._C" not in sys.modules:  # Triton, and this package, can be imported without torch
+        return
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     actions = frames._FrameAction
     callees = actions.SKIP if with_callees else actions.DEFAULT

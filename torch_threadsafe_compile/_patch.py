@@ -43,6 +43,11 @@ def torch_release() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["torch.version"].__version__.split(".")[:2]))
 
 
+def require_gpu_build() -> None:
+    if "_cuda_synchronize" not in vars(sys.modules["torch"]._C):
+        raise NotNeeded("this is not a CUDA build")
+
+
 def require(owner: object, name: str) -> Any:
     """Return the attribute that `owner` itself defines, or give up on the patch."""
     try:

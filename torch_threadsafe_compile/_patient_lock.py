@@ -53,9 +53,8 @@ class PatientLock:
         self._sites: set[_Line] = set()  # where holders have stalled
         self._stalled: set[int] = set()  # holders that have, since they took the lock
         _locks.add(self)
-        if "torch._C" in sys.modules:
-            hide_from_dynamo(PatientLock.acquire, PatientLock.release, with_callees=True)
-            hide_from_dynamo(PatientLock.__enter__, PatientLock.__exit__, PatientLock.around)
+        hide_from_dynamo(PatientLock.acquire, PatientLock.release, with_callees=True)
+        hide_from_dynamo(PatientLock.__enter__, PatientLock.__exit__, PatientLock.around)
 
     def acquire(self, *, wait: bool = True, may_share: Callable[[], bool] = lambda: True) -> None:
         me = threading.get_ident()

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _patient_lock
 from .._edits import WrapFunction, hide_from_dynamo
-from .._patch import Edit, NotNeeded, Patch, require
+from .._patch import Edit, Patch, require, require_gpu_build
 
 _ALL_DEVICES = -1
 
@@ -62,8 +62,7 @@ class _Gate:
 
 
 def _plan(torch: ModuleType) -> list[Edit]:
-    if "_cuda_synchronize" not in vars(torch._C):
-        raise NotNeeded("this is not a CUDA build")
+    require_gpu_build()
     gate, graph_class = _Gate(), require(torch.cuda, "CUDAGraph")
 
     def begin(call: Callable[..., None], graph: object, args: Any, kwargs: Any) -> None:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .._edits import Actions, WrapFunction
-from .._patch import Edit, NotNeeded, Patch, Unsupported, torch_release
+from .._patch import Edit, NotNeeded, Patch, Unsupported, require_gpu_build, torch_release
 from .._patient_lock import log
 from .._plain_capture import PlainGraph, load_runtime
 from .._threads import callers, single_threaded
@@ -73,8 +73,7 @@ def _plan(trees: ModuleType) -> list[Edit]:
     torch = sys.modules["torch"]
     if torch_release() >= (2, 12):
         raise NotNeeded("this torch gives each capture a generator state of its own")
-    if "_cuda_synchronize" not in vars(torch._C):
-        raise NotNeeded("this is not a CUDA build")
+    require_gpu_build()
     try:
         load_runtime(torch)
     except OSError as error:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from .._edits import WrapFunction
-from .._patch import Edit, NotNeeded, Patch, require
+from .._patch import Edit, Patch, require, require_gpu_build
 from .._threads import single_threaded
 
 
@@ -29,8 +29,7 @@ def _on_side_stream(run: Callable[..., Any], manager: Any, args: Any, kwargs: An
 
 
 def _plan(trees: ModuleType) -> list[Edit]:
-    if "_cuda_synchronize" not in vars(sys.modules["torch"]._C):
-        raise NotNeeded("this is not a CUDA build")
+    require_gpu_build()
     manager = require(trees, "CUDAGraphTreeManager")
     return [
         WrapFunction(manager, name, _on_side_stream) for name in ("run_eager", "record_function")

@@ -4,7 +4,6 @@ A thread that returns sets them to None under one that is still tuning, which th
 "'NoneType' object is not a mapping". flash-linear-attention's kernels are all autotuned.
 """
 
-import sys
 import threading
 import weakref
 from types import ModuleType
@@ -38,9 +37,7 @@ def _plan(autotuner: ModuleType) -> list[Edit]:
     require(tuner, "run")
     if "nargs" in vars(tuner):
         raise NotNeeded("this Triton manages the arguments itself")
-    if "torch._C" in sys.modules:  # Triton can be imported without torch
-        hide_from_dynamo(_AttributePerThread.__get__, with_callees=True)
-        hide_from_dynamo(_AttributePerThread.__set__, with_callees=True)
+    hide_from_dynamo(_AttributePerThread.__get__, _AttributePerThread.__set__, with_callees=True)
     return [
         SetAttribute(tuner, name, _AttributePerThread(name)) for name in ("nargs", "restore_copies")
     ]
