@@ -12,6 +12,7 @@ from ._config import DType, TrainConfig, check_setting
 from ._data.readers import Conversation, read_conversations
 from ._metrics import (
     DRAFTER_FOLDER,
+    TRACE_FILE,
     Evaluation,
     StepMetrics,
     check_unused,
@@ -32,7 +33,7 @@ def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None 
     conversations = read_conversations(config.data, need_answers=True)
 
     from ._export import save_drafter
-    from ._training.pipeline import Pipeline
+    from ._training.pipeline import Pipeline, load_targets
     from ._training.plan import make_plan
 
     plan = make_plan(config, conversations)
@@ -46,7 +47,8 @@ def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None 
         _log.info("%s", plan.describe())
         torch_threadsafe_compile.enable()
         try:
-            weights = Pipeline(plan).run(report)
+            pipeline = Pipeline(plan, load_targets(plan))
+            weights = pipeline.run(report, out / TRACE_FILE if config.profile else None)
         finally:
             torch_threadsafe_compile.disable()
     save_drafter(out / DRAFTER_FOLDER, plan.drafter, weights, plan.target.name, plan.drafter_dtype)

@@ -48,7 +48,16 @@ class TrainConfig:
     )
     dtype: DType | None = _setting(None, "precision of forward and backward", choices=DTYPES)
     compile: bool | None = _setting(None, "compile the drafter's layers (default: on CUDA)")
+    chunk_slots: int | None = _setting(
+        None, "block slots that go through the layers at once; fewer save memory", minimum=1
+    )
     checkpointing: bool = _setting(False, "recompute the layers in backward, to save memory")
+    fp8: Literal["off", "head", "all"] = _setting(
+        "off", "8-bit products in the frozen head, or the MLPs too", choices=("off", "head", "all")
+    )
+    cuda_graphs: bool = _setting(False, "replay the drafter's layers as CUDA graphs")
+    allow_slow_kernels: bool = _setting(False, "let a hybrid target run without its GPU kernels")
+    profile: bool = _setting(False, "write a trace of three early steps to trace.json")
     queue_gib: float | None = _setting(None, "host memory for queued hidden states", above=0)
     keep_gib: float = _setting(0.0, "host memory for hidden states of later epochs", minimum=0)
 

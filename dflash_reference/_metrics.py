@@ -5,17 +5,17 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 from ._errors import InputError
 
 FORMAT_VERSION = 1
-METRICS_FILE, DRAFTER_FOLDER = "metrics.jsonl", "drafter"
+METRICS_FILE, DRAFTER_FOLDER, TRACE_FILE = "metrics.jsonl", "drafter", "trace.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepMetrics:
-    """One optimizer step. The last three fields depend on timing, the others on the seed alone."""
+    """One optimizer step. The fields up to `tokens` depend on the seed, the others on timing."""
 
     step: int  # from 1
     total_steps: int
@@ -26,6 +26,15 @@ class StepMetrics:
     tokens_per_second: float
     queue_fill: float  # from 0 to 1
     elapsed_seconds: float
+    # What each stage would do if it never waited. None: all its hidden states had been kept.
+    target_tokens_per_second: float | None = None
+    drafter_tokens_per_second: float | None = None
+    # The part of the step's time that a thread of that stage did not need, on average.
+    target_wait_seconds: float = 0.0
+    drafter_wait_seconds: float = 0.0
+    # Over recent steps: the slower stage, and the numbers of target and drafter devices to try.
+    bottleneck: Literal["target", "drafter"] | None = None
+    suggested_split: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

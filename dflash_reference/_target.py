@@ -1,14 +1,15 @@
 """The frozen target: first its description, which is cheap, and then its weights."""
 
 import copy
-import importlib.util
+import functools
+import importlib
 import inspect
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,11 +18,12 @@ from torch import Tensor
 from ._data.readers import Conversation
 from ._data.tokenize import ChatFormat
 from ._errors import InputError, one_line
+from ._kernels import FLA, Kernel, bind_kernels, inspect_kernels
 from ._model.drafter import FrozenEnds
 
 _log = logging.getLogger(__name__)
 
-_KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
+_CHECKED_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"}
 
 
 @contextmanager
@@ -54,6 +56,8 @@ class TargetInfo:
             # With no files to read, transformers makes up a tokenizer that drops all text.
             if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
+            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
+        self.modeling = importlib.import_module(model_class.__module__)
         self.config: Any = whole.get_text_config()
         self.chat = ChatFormat(self.tokenizer)
 
@@ -73,60 +77,111 @@ class TargetInfo:
             )
         return ids
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether this is a kind of model whose source the faster paths were checked against."""
+        return self.config.model_type in _CHECKED_MODELS
+
+    def _kernels_on(self, devices: Iterable[torch.device]) -> list[Kernel]:
+        gpus = _gpus_among(devices)
+        return inspect_kernels(self.modeling, gpus) if gpus else []
+
+    def can_pack(self, device: torch.device) -> bool:
+        """Whether several documents can share a row, and get what each would get alone."""
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        rope = (getattr(self.config, "rope_parameters", None) or {}).get("rope_type")
+        # These two kinds of RoPE follow the longest document.
+        if not self.is_checked or rope in ("dynamic", "longrope"):
+            return False
+        if "linear_attention" in kinds:  # the reference code carries state across documents
+            return {kernel.is_fast for kernel in self._kernels_on([device])} == {True}
+        return kinds <= {"full_attention"} and not getattr(self.config, "sliding_window", None)
+
+    def check_kernels(self, devices: Sequence[torch.device], allow_slow: bool) -> None:
+        kernels = self._kernels_on(devices)
+        if slow := [kernel for kernel in kernels if not kernel.is_fast]:
+            causes = {f"{kernel.package} is {kernel.state} ({kernel.detail})": 0 for kernel in slow}
+            problem = (
+                f"the target's linear-attention layers would run on slow reference code, because "
+                f"{' and '.join(causes)}. Remedy: pip install --upgrade {FLA}, then check with "
+                "`dflash-reference doctor`"
+            )
+            if not allow_slow:
+                raise InputError(f"{problem}. --allow-slow-kernels goes on at about half the speed")
+            _log.warning("Going on, but %s.", problem)
+        elif replaced := [kernel for kernel in kernels if kernel.has_stand_in]:
+            _log.warning(
+                "%s is %s, so the convolution of %s runs in its place. "
+                "`dflash-reference doctor` shows how to build it.",
+                replaced[0].package,
+                replaced[0].state,
+                FLA,
+            )
+
     def load(self, device: torch.device, dtype: torch.dtype, trial_length: int = 8) -> "Target":
-        """Load the weights, and run them once on `trial_length` tokens."""
+        """Load the weights. Most models then run once, on `trial_length` tokens."""
         with _loading(self.name):
+            # With use_kernels, builds from the hub would replace the kernels that were checked.
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, output_loading_info=True, trust_remote_code=False
+                self.name,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=False,
+                use_kernels=False,
             )
             model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
-            if "linear_attention" in (getattr(self.config, "layer_types", None) or ()):
-                _check_kernels(device)
-            model.to(device).eval()
-            return Target(self, model, _first_layer_entry(model, self.config, trial_length))
+            return self.adopt(model.to(device), trial_length)
+
+    def adopt(self, model: Any, trial_length: int = 8) -> "Target":
+        bind_kernels(self.modeling, _gpus_among([model.device]))
+        model.eval()
+        # A trial would tune a second set of kernels, for rows that hold one document.
+        if model.device.type == "cuda" and self.can_pack(model.device):
+            return Target(self, model, _Layout("model.layers", first_layer_entry=1))
+        return Target(self, model, _find_layout(model, self.config, trial_length))
 
 
-def _check_kernels(device: torch.device) -> None:
-    for module, package in _KERNEL_PACKAGES.items():
-        if device.type == "cuda":
-            try:
-                importlib.import_module(module)
-            except Exception as error:  # transformers hides it, and takes its slow path
-                _log.warning(
-                    "The target's linear-attention layers may run on slow reference code: %s. "
-                    "Remedy: pip install %s",
-                    one_line(error),
-                    package,
-                )
-        elif transformers.__version__.startswith("5.17.") and importlib.util.find_spec(module):
-            raise ValueError(
-                f"transformers 5.17 would give CPU tensors to {package}: use a GPU, or upgrade it"
-            )
+def _gpus_among(devices: Iterable[torch.device]) -> list[torch.device]:
+    return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+
+class _Layout(NamedTuple):
+    layers: str | None  # the list of layers, if hooks on it and on the head see the hidden states
+    first_layer_entry: int  # in `hidden_states`: after the embedding, which Mamba leaves out
 
 
 @torch.no_grad()
-def _first_layer_entry(model: Any, config: Any, length: int) -> int:
-    """Where layer 0's output is in `hidden_states`: after the embedding, which Mamba leaves out.
+def _find_layout(model: Any, config: Any, length: int) -> _Layout:
+    """Compare what hooks see with the hidden states that the model reports.
 
     This pass also loads what torch loads on first use, which threads must not race for: CUDA's
     linear algebra would raise "lazy wrapper should be called at most once".
     """
-    outputs: list[Any] = []
-    hooks = [
-        stack[0].register_forward_hook(lambda _layer, _inputs, output: outputs.append(output))
-        for stack in model.modules()
-        if isinstance(stack, torch.nn.ModuleList) and len(stack) == config.num_hidden_layers
-    ]
-    ids = torch.arange(length, device=model.device)[None] % config.vocab_size
-    first = model(
-        ids, output_hidden_states=True, use_cache=False, **_last_logits(model)
-    ).hidden_states[0]
-    for hook in hooks:
-        hook.remove()
-    outputs = [output[0] if isinstance(output, tuple) else output for output in outputs]
-    return 0 if any(output is first for output in outputs) else 1
+    outputs: dict[str, Any] = {}
+    head_inputs: list[Tensor] = []
+
+    def keep(name: str, _layer: object, _inputs: object, output: Any) -> None:
+        outputs[name] = output[0] if isinstance(output, tuple) else output
+
+    with ExitStack() as hooks:
+        for name, stack in model.named_modules():
+            if isinstance(stack, torch.nn.ModuleList) and len(stack) == config.num_hidden_layers:
+                hooks.enter_context(stack[0].register_forward_hook(functools.partial(keep, name)))
+        head = model.get_output_embeddings()
+        hooks.enter_context(
+            head.register_forward_pre_hook(lambda _, args: head_inputs.extend(args))
+        )
+        ids = torch.arange(length, device=model.device)[None] % config.vocab_size
+        states = model(
+            ids, output_hidden_states=True, use_cache=False, **_last_logits(model)
+        ).hidden_states
+    for entry in (0, 1):
+        for name, output in outputs.items():
+            if output is states[entry]:
+                return _Layout(name if head_inputs else None, entry)
+    return _Layout(None, 1)
 
 
 def _last_logits(model: Any) -> dict[str, int]:
@@ -137,8 +192,8 @@ def _last_logits(model: Any) -> dict[str, int]:
 class Target:
     """A loaded target. One thread uses it at a time; `twin` makes one for another thread."""
 
-    def __init__(self, info: TargetInfo, model: Any, first_layer_entry: int) -> None:
-        self.info, self.model, self._first_layer_entry = info, model, first_layer_entry
+    def __init__(self, info: TargetInfo, model: Any, layout: _Layout) -> None:
+        self.info, self.model, self._layout = info, model, layout
         self.device: torch.device = model.device
         arguments = inspect.signature(model.forward).parameters
         # transformers renamed this argument after 5.17; state-space models had a name of their own.
@@ -149,7 +204,11 @@ class Target:
     def twin(self) -> "Target":
         """Share the weights but not the modules, some of which change their buffers as they run."""
         shared = {id(weight): weight for weight in self.model.parameters()}
-        return Target(self.info, copy.deepcopy(self.model, shared), self._first_layer_entry)
+        return Target(self.info, copy.deepcopy(self.model, shared), self._layout)
+
+    @property
+    def layers(self) -> Any:
+        return self._layout.layers and self.model.get_submodule(self._layout.layers)
 
     @property
     def ends(self) -> FrozenEnds:
@@ -199,4 +258,5 @@ class Target:
         if len(hidden_states or ()) != expected:
             count = len(hidden_states or ())
             raise RuntimeError(f"the target returned {count} hidden states instead of {expected}")
-        return torch.cat([hidden_states[tap + self._first_layer_entry][0] for tap in taps], dim=-1)
+        first = self._layout.first_layer_entry
+        return torch.cat([hidden_states[first + tap][0] for tap in taps], dim=-1)

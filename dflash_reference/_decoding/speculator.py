@@ -88,6 +88,7 @@ def load_speculator(
         )
     prompts = [info.prompt_ids(conversation, max_new_tokens) for conversation in conversations]
     make_current(device)
+    info.check_kernels([device], allow_slow=True)
     target = info.load(device, dtype)
     check_block_verification(target)
     return Speculator(target, drafter.to(device, dtype)), prompts

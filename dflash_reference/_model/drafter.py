@@ -1,6 +1,5 @@
 """The drafter: many blocks at once for training, one block against a cache for decoding."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import DrafterConfig
-from .layers import Attend, KeysValues, Layer, Rotation, append_rows, attend, rotation_at
-from .masks import Visible, dense_mask, tiled_mask, visible_keys
+from .layers import KeysValues, Layer, Rotation, append_rows, rotation_at
+from .masks import Blocks, dense_mask, tiled_mask, visible_keys
 
 
 @dataclass(frozen=True)
@@ -41,21 +40,6 @@ class FrozenEnds:
         return FrozenEnds(self.embedding, self.head[rows], bias)
 
 
-def run_layer(
-    layer: Layer,
-    slots: Tensor,
-    slot_rotation: Rotation,
-    context: Tensor,
-    context_rotation: Rotation,
-    mask: Any,
-    attend: Attend = attend,
-) -> Tensor:
-    """One layer of a training pass: the unit that is compiled and checkpointed."""
-    keys_values = layer.self_attn.keys_values(context, context_rotation)
-    output: Tensor = layer(slots, slot_rotation, keys_values, mask, attend)
-    return output
-
-
 class Drafter(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -72,62 +56,51 @@ class Drafter(nn.Module):
         drafter.load_state_dict(weights, assign=True)
         return drafter
 
-    def forward(
-        self,
-        taps: Tensor,
-        anchors: Tensor,
-        anchor_tokens: Tensor,
-        embedding: Tensor,
-        run_layer: Callable[..., Tensor] = run_layer,
-    ) -> Tensor:
-        """Fill a block at each anchor: [S, taps * hidden] and [N] to [N * block_size, hidden]."""
-        context = self.hidden_norm(self.fc(taps))
-        context_rotation = rotation_at(torch.arange(len(taps), device=taps.device), self.config)
-        slots, slot_rotation = self._masked_blocks(anchors, anchor_tokens, embedding)
-        # With an input like the others', the first layer shares their compiled graph.
-        slots.requires_grad_(torch.is_grad_enabled())
-        masks = self._layer_masks(anchors, len(taps), tiled_mask if taps.is_cuda else dense_mask)
-        for layer, mask in zip(self.layers, masks, strict=True):
-            slots = run_layer(layer, slots, slot_rotation, context, context_rotation, mask)
+    def context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
+        """Each layer's keys and values for rows of taps, [S, taps * hidden]."""
+        fused, rotation = self.hidden_norm(self.fc(taps)), rotation_at(positions, self.config)
+        return [layer.self_attn.keys_values(fused, rotation) for layer in self.layers]
+
+    def masked_blocks(self, blocks: Blocks, embedding: Tensor) -> tuple[Tensor, Rotation]:
+        """The first layer's input, [blocks * block_size, hidden], and every layer's rotation."""
+        size = self.config.block_size
+        tokens = F.pad(
+            blocks.anchor_tokens[:, None], (0, size - 1), value=self.config.mask_token_id
+        )
+        anchors = blocks.anchors - blocks.document_starts
+        positions = anchors[:, None] + torch.arange(size, device=anchors.device)
+        return F.embedding(tokens.flatten(), embedding), rotation_at(
+            positions.flatten(), self.config
+        )
+
+    def layer_masks(self, blocks: Blocks, length: int, tiled: bool) -> list[Any]:
+        """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
+        build = tiled_mask if tiled else dense_mask
+        by_window = {
+            window: build(visible_keys(blocks, self.config.block_size, length, window), length)
+            for window in set(self.config.windows)
+        }
+        return [by_window[window] for window in self.config.windows]
+
+    def forward(self, context: list[KeysValues], blocks: Blocks, embedding: Tensor) -> Tensor:
+        """Fill the blocks, with dense masks: [blocks * block_size, hidden]."""
+        slots, rotation = self.masked_blocks(blocks, embedding)
+        masks = self.layer_masks(blocks, context[0][0].shape[1], tiled=False)
+        for layer, mask, keys_values in zip(self.layers, masks, context, strict=True):
+            slots = layer(slots, rotation, keys_values, mask)
         output: Tensor = self.norm(slots)
         return output
 
     def extend_cache(self, cache: list[KeysValues], taps: Tensor) -> list[KeysValues]:
         """Append context rows to each layer's keys and values. An empty list starts a cache."""
         start = cache[0][0].shape[1] if cache else 0
-        positions = torch.arange(start, start + len(taps), device=taps.device)
-        context, rotation = self.hidden_norm(self.fc(taps)), rotation_at(positions, self.config)
-        rows = [layer.self_attn.keys_values(context, rotation) for layer in self.layers]
+        rows = self.context(taps, torch.arange(start, start + len(taps), device=taps.device))
         return list(map(append_rows, cache, rows)) if cache else rows
 
     def draft(self, cache: list[KeysValues], anchor_token: int, embedding: Tensor) -> Tensor:
         """Fill the block that follows the cached context: [block_size, hidden]."""
-        length = cache[0][0].shape[1]
-        anchor, token = torch.tensor([[length], [anchor_token]], device=embedding.device)
-        slots, rotation = self._masked_blocks(anchor, token, embedding)
-        masks = self._layer_masks(anchor, length, dense_mask)
-        for layer, mask, context in zip(self.layers, masks, cache, strict=True):
-            slots = layer(slots, rotation, context, mask, attend)
-        output: Tensor = self.norm(slots)
-        return output
-
-    def _layer_masks(
-        self, anchors: Tensor, length: int, build: Callable[[Visible, int], Any]
-    ) -> list[Any]:
-        """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
-        by_window = {
-            window: build(visible_keys(anchors, self.config.block_size, length, window), length)
-            for window in set(self.config.windows)
-        }
-        return [by_window[window] for window in self.config.windows]
-
-    def _masked_blocks(
-        self, anchors: Tensor, anchor_tokens: Tensor, embedding: Tensor
-    ) -> tuple[Tensor, Rotation]:
-        size = self.config.block_size
-        tokens = F.pad(anchor_tokens[:, None], (0, size - 1), value=self.config.mask_token_id)
-        positions = anchors[:, None] + torch.arange(size, device=anchors.device)
-        return embedding[tokens.flatten()], rotation_at(positions.flatten(), self.config)
+        block = torch.tensor([[cache[0][0].shape[1]], [0], [anchor_token]], device=embedding.device)
+        return self.forward(cache, Blocks(*block), embedding)
 
 
 def initial_weights(config: DrafterConfig, seed: int) -> dict[str, Tensor]:

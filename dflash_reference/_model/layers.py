@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .config import DrafterConfig
+from .products import Projection
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [rows, head_dim / 2]
 KeysValues = tuple[Tensor, Tensor]  # each [key heads, rows, head_dim]
@@ -41,10 +42,10 @@ class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.head_dim, width = config.head_dim, config.hidden_size
-        self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias=False)
+        self.q_proj = Projection(width, config.num_attention_heads * self.head_dim)
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * self.head_dim, width, bias=False)
+        self.o_proj = Projection(config.num_attention_heads * self.head_dim, width)
         self.q_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
 
@@ -72,9 +73,9 @@ def append_rows(earlier: KeysValues, later: KeysValues) -> KeysValues:
 class SwiGLU(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gate_proj = Projection(config.hidden_size, config.intermediate_size)
+        self.up_proj = Projection(config.hidden_size, config.intermediate_size)
+        self.down_proj = Projection(config.intermediate_size, config.hidden_size)
 
     def forward(self, slots: Tensor) -> Tensor:
         output: Tensor = self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))
@@ -90,7 +91,12 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
-        self, slots: Tensor, rotation: Rotation, context: KeysValues, mask: Any, attend: Attend
+        self,
+        slots: Tensor,
+        rotation: Rotation,
+        context: KeysValues,
+        mask: Any,
+        attend: Attend = attend,
     ) -> Tensor:
         """`slots` is [Q, hidden], and so is the result. No layer updates the context."""
         slots = slots + self.self_attn(self.input_layernorm(slots), rotation, context, mask, attend)

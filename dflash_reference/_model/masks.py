@@ -15,6 +15,14 @@ from torch.nn.attention.flex_attention import BlockMask
 TILE = 128
 
 
+class Blocks(NamedTuple):
+    """Where blocks stand in a context of one or more documents. Every field is [blocks]."""
+
+    anchors: Tensor  # rows of the context
+    document_starts: Tensor
+    anchor_tokens: Tensor
+
+
 class Visible(NamedTuple):
     """Two half-open runs of keys for each query row. Every field is [blocks * block_size]."""
 
@@ -25,16 +33,17 @@ class Visible(NamedTuple):
 
 
 def visible_keys(
-    anchors: Tensor, block_size: int, context_length: int, window: int | None
+    blocks: Blocks, block_size: int, context_length: int, window: int | None
 ) -> Visible:
-    row = torch.arange(len(anchors) * block_size, device=anchors.device)
-    anchor, slot = anchors.repeat_interleave(block_size), row % block_size
+    row = torch.arange(len(blocks.anchors) * block_size, device=blocks.anchors.device)
+    block, slot = row // block_size, row % block_size
+    anchor, oldest = blocks.anchors[block], blocks.document_starts[block]
     block_start = context_length + row - slot
     # The context ends before the anchor: when decoding, the target has not run on it yet.
     if window is None:
-        runs = torch.zeros_like(row), anchor, block_start, block_start + block_size
+        runs = oldest, anchor, block_start, block_start + block_size
     else:
-        oldest = (anchor + slot - window + 1).clamp(min=0)
+        oldest = oldest.maximum(anchor + slot - window + 1)
         runs = oldest, anchor, block_start, block_start + slot + 1
     return Visible(*(run.int() for run in runs))
 
@@ -72,15 +81,19 @@ def tiled_mask(visible: Visible, context_length: int) -> BlockMask:
 
     full = covered(context_start, context_end)
     partial = (touched(context_start, context_end) | touched(block_start, block_end)) & ~full
-    return BlockMask.from_kv_blocks(
+    return BlockMask(
+        (queries, keys),
         *_count_and_list(partial),
         *_count_and_list(full),
-        BLOCK_SIZE=TILE,
+        *_count_and_list(partial.T.contiguous()),
+        *_count_and_list(full.T.contiguous()),
+        BLOCK_SIZE=(TILE, TILE),
         mask_mod=mask_function(visible),
-        seq_lengths=(queries, keys),
     )
 
 
 def _count_and_list(tiles: Tensor) -> tuple[Tensor, Tensor]:
     chosen = tiles[None, None].int()
-    return chosen.sum(-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
+    return chosen.sum(-1, dtype=torch.int32), chosen.argsort(
+        dim=-1, descending=True, stable=True
+    ).int()

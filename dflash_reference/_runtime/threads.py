@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from threading import BrokenBarrierError
 from typing import Self
 
 from .channel import Closed
@@ -51,7 +52,7 @@ class Crew:
                 thread.join()
         else:
             self._stop()
-        if self._failures and (error is None or isinstance(error, Closed)):
+        if self._failures and (error is None or isinstance(error, Closed | BrokenBarrierError)):
             cause = self._failures[0]
             raise cause from cause.__cause__
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.streams import Mark, SideStream, Span
 from .replica import Replica
 
 _WARM_UP_SHARE = 0.04
@@ -14,9 +15,19 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class Update(NamedTuple):
-    loss: float
-    gradient_norm: float
+    figures: Tensor  # on the host, and valid from the end of `work`
     learning_rate: float
+    work: Span
+
+    def loss_and_gradient_norm(self) -> tuple[float, float]:
+        self.work.end.wait()
+        loss, norm = self.figures.tolist()
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(
+                f"the loss is {loss} and the gradient norm {norm}: lower --learning-rate, or check "
+                "that the target's hidden states are finite"
+            )
+        return loss, norm
 
 
 def learning_rate_at(step: int, steps: int, peak: float) -> float:
@@ -31,8 +42,8 @@ class ShardedOptimizer:
     """Every drafter thread calls `step` with its rank, and updates the weights that it owns.
 
     Barriers, not locks, separate the phases in which threads read and write each other's tensors.
-    Every sum runs in a fixed order. On a GPU all work goes to the default stream, so it runs in
-    the order in which the barriers let it be queued.
+    Every sum runs in a fixed order. On a GPU the barriers order the queueing of work, and no thread
+    waits for its results.
     """
 
     def __init__(self, replicas: list[Replica], weights: dict[str, Tensor]) -> None:
@@ -48,7 +59,10 @@ class ShardedOptimizer:
             torch.optim.AdamW([{"params": list(shard.values())}], weight_decay=0.0, fused=True)
             for shard in self._shards
         ]
-        self._norms = dict.fromkeys(weights, 0.0)
+        # Each rank's sum of squared gradients and its loss, on its own device.
+        self._partial_sums = [torch.zeros(2) for _ in replicas]
+        devices = list(dict.fromkeys(replica.device for replica in replicas))
+        self._side_streams = [{device: SideStream(device) for device in devices} for _ in replicas]
 
     @property
     def master_weights(self) -> dict[str, Tensor]:
@@ -60,34 +74,47 @@ class ShardedOptimizer:
     @torch.no_grad()
     def step(self, rank: int, learning_rate: float) -> Update:
         own, shard = self._replicas[rank], self._shards[rank]
-        self._barrier.wait()  # all gradients are complete
+        gradients = [own.gradients[name] for name in shard]
+        self._barrier.wait()  # every replica has queued its whole backward pass
         loss_weight = math.fsum(replica.loss_weight for replica in self._replicas)
-        loss = math.fsum(replica.loss.item() for replica in self._replicas) / loss_weight
-        for name in shard:
-            for other in self._replicas:
-                if other is not own:
-                    own.gradients[name] += other.gradients[name].to(own.device)
-        if shard:
-            norms = torch.stack([own.gradients[name].norm() for name in shard])
-            self._norms.update(zip(shard, norms.tolist(), strict=True))
+        self._add_others_gradients(rank)
+        norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
+        self._partial_sums[rank] = torch.stack(
+            [torch.stack(norms).double().square().sum(), own.loss]
+        )
 
-        self._barrier.wait()  # all norms are known, and nobody reads another's gradients
-        norm = math.hypot(*self._norms.values()) / loss_weight
-        if not math.isfinite(loss + norm):
-            raise FloatingPointError(
-                f"the loss is {loss} and the gradient norm {norm}: lower --learning-rate, or check "
-                "that the target's hidden states are finite"
-            )
-        scale = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM) / loss_weight
-        for name, master in shard.items():
-            master.grad = own.gradients[name].mul_(scale)
+        self._barrier.wait()  # work queued from here on follows every reader of the gradients
+        squares, loss = torch.stack([sums.to(own.device) for sums in self._partial_sums]).sum(0)
+        start = Mark(own.device)
+        norm = squares.sqrt() / loss_weight
+        if gradients:
+            scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / loss_weight
+            torch._foreach_mul_(gradients, scale.float())
+        for master, gradient in zip(shard.values(), gradients, strict=True):
+            master.grad = gradient
         self._optimizers[rank].param_groups[0]["lr"] = learning_rate
         self._optimizers[rank].step()
         for name, master in shard.items():
-            rounded = master.to(own.weights[name].dtype)
-            for replica in self._replicas:
-                replica.weights[name].copy_(rounded)
+            own.weights[name].copy_(master)
+            for other in self._replicas:
+                if other is not own:
+                    other.weights[name].copy_(own.weights[name])
         own.reset()
+        figures = torch.stack([loss / loss_weight, norm]).to("cpu", non_blocking=True)
+        update = Update(figures, learning_rate, Span(start, Mark(own.device)))
 
-        self._barrier.wait()  # all replicas hold the new weights
-        return Update(loss, norm, learning_rate)
+        self._barrier.wait()  # every replica's new weights are queued
+        return update
+
+    def _add_others_gradients(self, rank: int) -> None:
+        """Each tensor is fetched once it is complete, while earlier layers' backward runs."""
+        own, streams = self._replicas[rank], self._side_streams[rank]
+        for name in filter(self._shards[rank].__contains__, own.written):
+            for other in self._replicas:
+                if other is not own:
+                    # Torch runs a copy on the source's current stream, in step with the other's.
+                    with streams[other.device].current(), streams[own.device].current():
+                        own.written[name].hold(own.device)
+                        other.written[name].hold(own.device)
+                        own.gradients[name] += other.gradients[name].to(own.device)
+        streams[own.device].join()

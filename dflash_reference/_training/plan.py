@@ -4,6 +4,7 @@ Every check that can be made without the target's weights is made here.
 """
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,12 @@ from .._config import TrainConfig
 from .._data.readers import Conversation
 from .._data.schedule import Schedule
 from .._data.tokenize import Sample, build_samples, token_mask
-from .._devices import check_cpu_compiler, resolve_dtype, resolve_roles
+from .._devices import check_cpu_compiler, has_fp8, resolve_dtype, resolve_roles
 from .._errors import InputError
 from .._model.config import FULL, SLIDING, DrafterConfig
+from .._model.products import FP8_MULTIPLE
 from .._target import TargetInfo
+from .shapes import Shapes
 
 _log = logging.getLogger(__name__)
 
@@ -35,12 +38,14 @@ class _Recipe:
     batch_size: int
     epochs: int
     learning_rate: float
+    chunk_slots: int
+    target_tokens: int  # to pack into one pass, unless a sample is longer
 
 
 # The GPU recipe is the DFlash paper's; its batch divides evenly among 1, 2, 3, 4 or 6 threads.
-_RECIPES = {
-    "cuda": _Recipe(5, 5, 16, 512, max_length=3072, batch_size=12, epochs=6, learning_rate=6e-4),
-    "cpu": _Recipe(1, 3, 4, 32, max_length=1024, batch_size=4, epochs=1, learning_rate=1e-3),
+RECIPES = {
+    "cuda": _Recipe(5, 5, 16, 512, 3072, 12, 6, 6e-4, chunk_slots=8192, target_tokens=8192),
+    "cpu": _Recipe(1, 3, 4, 32, 1024, 4, 1, 1e-3, chunk_slots=512, target_tokens=0),
 }
 
 
@@ -57,11 +62,16 @@ class Plan:
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
     compile_layers: bool
+    shapes: Shapes
+    target_tokens: int  # that one pass of a target takes, unless a sample is longer
     anchors: int
     learning_rate: float
     loss_decay: float
     bytes_per_token: int
     queue_bytes: int
+
+    def sample_at(self, position: int) -> Sample:
+        return self.samples[self.schedule.sample_at(position)]
 
     def describe(self) -> str:
         drafter = self.drafter
@@ -78,9 +88,12 @@ class Plan:
 
 def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Plan:
     target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
-    recipe, on_gpu = _RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
+    recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     if config.compile and not on_gpu:
         check_cpu_compiler()
+    compile_layers = on_gpu if config.compile is None else config.compile
+    if config.cuda_graphs and not (on_gpu and compile_layers):
+        raise InputError("--cuda-graphs needs compiled layers, on drafter devices that are GPUs")
     batch_size = config.batch_size or max(recipe.batch_size, len(drafter_devices))
     if batch_size < len(drafter_devices):
         raise InputError(
@@ -88,6 +101,7 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
         )
 
     target = TargetInfo(config.target)
+    target.check_kernels(target_devices, config.allow_slow_kernels)
     max_length = config.max_length or recipe.max_length
     max_length = min(max_length, target.position_limit or max_length)
     samples = build_samples(conversations, target.chat, max_length)
@@ -101,13 +115,26 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
     longest_sample = max(map(len, samples))
+    target_tokens = min(RECIPES[target_devices[0].type].target_tokens, batch_size * longest_sample)
+    passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
-    queue_bytes = largest * (batch_size + len(target_devices))
+    queue_bytes = largest * batch_size + passes * max(largest, target_tokens * bytes_per_token)
     if config.queue_gib is not None:
         queue_bytes = int(config.queue_gib * GIB)
     if queue_bytes < largest:
         raise InputError(f"--queue-gib is below the longest sample's {largest / GIB:.3g} GiB")
+    if config.fp8 != "off":
+        _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
+    anchors = config.anchors or recipe.anchors
+    share = math.ceil(batch_size / len(drafter_devices))
+    chunk_slots = config.chunk_slots or recipe.chunk_slots
+    shapes = Shapes.up_to(
+        tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
+        blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
+        block_size=drafter.block_size,
+        fixed=compile_layers or on_gpu,
+    )
     return Plan(
         config=config,
         target=target,
@@ -119,14 +146,29 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
         drafter_devices=drafter_devices,
         target_dtype=resolve_dtype(config.dtype, target_devices[0]),
         drafter_dtype=drafter_dtype,
-        compile_layers=on_gpu if config.compile is None else config.compile,
-        anchors=config.anchors or recipe.anchors,
+        compile_layers=compile_layers,
+        shapes=shapes,
+        target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
+        anchors=anchors,
         learning_rate=config.learning_rate or recipe.learning_rate,
         # A line through the paper's choices: 4 at block size 8, and 7 at 16.
         loss_decay=config.loss_decay or 1 + 3 * drafter.block_size / 8,
         bytes_per_token=bytes_per_token,
         queue_bytes=queue_bytes,
     )
+
+
+def _check_fp8(
+    config: TrainConfig, drafter: DrafterConfig, devices: list[torch.device], dtype: torch.dtype
+) -> None:
+    if dtype != torch.bfloat16 or not all(map(has_fp8, devices)):
+        raise InputError("--fp8 needs bfloat16, and drafter GPUs of compute capability 8.9 or more")
+    if config.vocabulary != "full":
+        raise InputError("--fp8 needs --vocabulary full")
+    mlp = ["intermediate_size"] if config.fp8 == "all" else []
+    for name in ("vocab_size", "hidden_size", *mlp):
+        if (size := getattr(drafter, name)) % FP8_MULTIPLE:
+            raise InputError(f"--fp8 needs a {name} that {FP8_MULTIPLE} divides, not {size}")
 
 
 def _drafter_config(

@@ -1,34 +1,50 @@
-"""One drafter thread's copy of the model, and the gradients that it has summed so far."""
+"""One drafter thread's copy of the model, and the gradients that it has summed so far.
+
+Given the context's keys and values, blocks do not depend on each other. So each chunk of blocks
+goes forward and backward before the next starts: memory follows the chunk, and nothing is redone.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._model.drafter import Drafter, FrozenEnds
-from .._model.loss import scored_slots, weighted_loss
-from .compiled import LayerRunner
-from .plan import Plan
-from .target_worker import HiddenStates
+from .._model.config import DrafterConfig
+from .._model.drafter import Drafter
+from .._model.layers import KeysValues
+from .._model.loss import Scorer
+from .._model.products import Projection
+from .._runtime.streams import Mark, Pacer, SideStream, Span
+from .compiled import StepFunctions
+from .packing import Chunk, Pack
+from .shapes import Shapes
+
+
+class HiddenStates(NamedTuple):
+    """One sample's, in host memory."""
+
+    taps: Tensor  # [S, taps * hidden]
+    final: Tensor | None = None  # [S, hidden], for soft labels
 
 
 class Replica:
     def __init__(
         self,
-        plan: Plan,
+        config: DrafterConfig,
         weights: dict[str, Tensor],
-        ends: FrozenEnds,
-        head_row_of_token: Tensor,
-        layers: LayerRunner,
+        scorer: Scorer,
+        functions: StepFunctions,
+        shapes: Shapes,
+        fp8_layers: bool = False,
     ) -> None:
-        self._plan, self._ends, self._layers = plan, ends, layers
-        self._head_row_of_token = head_row_of_token
-        self.device = ends.head.device
-        own = {
-            name: weight.to(self.device, plan.drafter_dtype, copy=True)
-            for name, weight in weights.items()
-        }
-        self._drafter = Drafter.with_weights(plan.drafter, own)
+        self._scorer, self._functions, self._shapes = scorer, functions, shapes
+        self.device, dtype = scorer.ends.head.device, scorer.ends.head.dtype
+        self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=2)
+        own = {name: weight.to(self.device, dtype, copy=True) for name, weight in weights.items()}
+        self._drafter = Drafter.with_weights(config, own)
         self.weights = dict(self._drafter.named_parameters())
+        self._names = {weight: name for name, weight in self.weights.items()}
         # Sums, not means: they are divided once, by the whole step's weight.
         self.gradients = {
             name: torch.zeros_like(weight, dtype=torch.float32)
@@ -36,43 +52,104 @@ class Replica:
         }
         self.loss = torch.zeros((), dtype=torch.float64, device=self.device)
         self.loss_weight = 0.0
+        # Where each gradient was last written, in that order.
+        self.written = dict.fromkeys(self.weights, Mark(self.device))
+        for name, module in self._drafter.named_modules():
+            if isinstance(module, Projection):
+                module.in_fp8 = fp8_layers and ".mlp." in name
+                # A CUDA graph cannot change its inputs.
+                if not module.in_fp8 and not functions.cuda_graphs:
+                    module.sum_gradient_into(self.gradients[f"{name}.weight"])
 
-    def accumulate(self, position: int, states: HiddenStates) -> None:
-        """Add the loss and gradients of the sample at this position of the schedule."""
-        plan, device = self._plan, self.device
-        sample = plan.samples[plan.schedule.sample_at(position)]
-        ids, supervised = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.supervised)
-        anchors = torch.from_numpy(plan.schedule.anchors_at(position, sample, plan.anchors))
-        scored = scored_slots(anchors, supervised, plan.drafter.block_size, plan.loss_decay)
-        if states.final is None:
-            labels = self._head_row_of_token[ids[scored.positions]].to(device)
-        else:  # the target's distribution for a token comes from the position before it
-            labels = states.final.to(device)[scored.positions.to(device) - 1]
+    def accumulate(self, pack: Pack, states: Sequence[HiddenStates]) -> Span:
+        """Add the pack's loss and gradients. `states` are its documents'."""
+        upload, drafter = self._uploads.upload, self._drafter
+        taps = upload([each.taps for each in states], len(pack.positions))
+        finals = [each.final for each in states if each.final is not None]
+        final = upload(finals) if finals else None
+        positions = upload([pack.positions])
+        chunks = [chunk.map(lambda field: upload([field])) for chunk in pack.chunks]
+        self._uploads.join()
 
-        # Padding rows lie after every anchor, and padding blocks are not scored.
-        length, blocks = self._layers.padded_shape(len(ids), len(anchors))
-        taps = F.pad(states.taps.to(device), (0, 0, 0, length - len(ids)))
-        anchors = F.pad(anchors, (0, blocks - len(anchors)))
-        hidden = self._drafter(
-            taps,
-            anchors.to(device),
-            ids[anchors].to(device),
-            self._ends.embedding,
-            self._layers.run,
+        start = Mark(self.device)
+        rows = self._shapes.context_rows[0] if self._shapes.fixed else len(taps)
+        context = self._functions.context(drafter, taps, positions, rows)
+        totals = [
+            [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
+        ]
+        for chunk in chunks:
+            self._pacer.before_piece()
+            self._add_chunk(chunk, context, totals, final)
+        attention = [layer.self_attn for layer in drafter.layers]
+        self._backward(
+            [part for pair in context for part in pair],
+            [part.to(taps.dtype) for pair in totals for part in pair],
+            [],
+            [drafter.fc, drafter.hidden_norm]
+            + [module for each in attention for module in (each.k_proj, each.v_proj, each.k_norm)],
         )
-        loss = weighted_loss(
-            hidden.index_select(0, scored.rows.to(device)),
-            labels,
-            scored.weights.to(device),
-            self._ends,
-        )
-        gradients = torch.autograd.grad(loss, list(self.weights.values()))
-        for total, gradient in zip(self.gradients.values(), gradients, strict=True):
-            total += gradient
-        self.loss += loss.detach()
-        self.loss_weight += scored.weights.double().sum().item()
+        self.loss_weight += pack.loss_weight
+        return Span(start, Mark(self.device))
+
+    def _add_chunk(
+        self,
+        chunk: Chunk,
+        context: list[KeysValues],
+        totals: list[list[Tensor]],
+        final: Tensor | None,
+    ) -> None:
+        """Add the gradient by the context's keys and values to `totals`."""
+        drafter = self._drafter
+        if self._functions.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        slots, rotation = drafter.masked_blocks(chunk.blocks, self._scorer.ends.embedding)
+        masks = drafter.layer_masks(chunk.blocks, context[0][0].shape[1], tiled=slots.is_cuda)
+        passes = []
+        for layer, keys_values, mask, total in zip(
+            drafter.layers, context, masks, totals, strict=True
+        ):
+            inputs = [tensor.detach().requires_grad_() for tensor in (slots, *keys_values)]
+            slots = self._functions.layer(layer, inputs[0], rotation, tuple(inputs[1:]), mask)
+            passes.append((layer, inputs, slots, total))
+
+        gradient = self._score(slots, chunk, final)
+        while passes:  # layer by layer, so that finished gradients can leave for other devices
+            layer, inputs, slots, total = passes.pop()
+            gradient, *by_context = self._backward([slots], [gradient], inputs, [layer])
+            torch._foreach_add_(total, by_context)
+
+    def _score(self, slots: Tensor, chunk: Chunk, final: Tensor | None) -> Tensor:
+        """Add the chunk's loss, and return its gradient by the last layer's output."""
+        scored = slots.detach().index_select(0, chunk.rows).requires_grad_()
+        hidden = self._drafter.norm(scored)
+        labels = chunk.labels if final is None else final.index_select(0, chunk.labels)
+        loss, gradient = self._scorer(hidden, labels, chunk.weights)
+        self.loss += loss
+        (gradient,) = self._backward([hidden], [gradient], [scored], [self._drafter.norm])
+        return torch.zeros_like(slots).index_copy_(0, chunk.rows, gradient)
+
+    def _backward(
+        self,
+        outputs: list[Tensor],
+        gradients: list[Tensor],
+        inputs: list[Tensor],
+        modules: list[nn.Module],
+    ) -> Sequence[Tensor]:
+        """Add to the sums of these modules' weights, and return the gradients of `inputs`."""
+        weights = [weight for module in modules for weight in module.parameters()]
+        by_autograd = [weight for weight in weights if weight.requires_grad]
+        results = torch.autograd.grad(outputs, inputs + by_autograd, gradients)
+        sums = [self.gradients[self._names[weight]] for weight in by_autograd]
+        torch._foreach_add_(sums, results[len(inputs) :])
+        self._note_written([self._names[weight] for weight in weights])
+        return results[: len(inputs)]
+
+    def _note_written(self, names: list[str]) -> None:
+        for name in names:
+            del self.written[name]
+        self.written.update(dict.fromkeys(names, Mark(self.device)))
 
     def reset(self) -> None:
-        for total in (self.loss, *self.gradients.values()):
-            total.zero_()
+        torch._foreach_zero_([self.loss, *self.gradients.values()])
+        self._note_written(list(self.weights))
         self.loss_weight = 0.0

@@ -1,60 +1,110 @@
 """Target threads: hidden states for each position of the schedule, computed or kept."""
 
 import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from .._devices import make_current
 from .._runtime.channel import Channel
-from .._target import Target
+from .._runtime.streams import Mark, SideStream, Span
+from .._runtime.trace import Trace
 from .plan import GIB, Plan
+from .replica import HiddenStates
+from .taps import TapReader
 
 _log = logging.getLogger(__name__)
 
 
-class HiddenStates(NamedTuple):
-    """One sample's, in host memory."""
+class Delivery(NamedTuple):
+    """An item of the queue. It is queued as soon as its device has been given the work."""
 
-    taps: Tensor  # [S, taps * hidden]
-    final: Tensor | None  # [S, hidden], for soft labels
+    states: HiddenStates
+    arrival: Mark | None = None  # wait for this before reading the states
+    work: Span | None = None  # None if they had been kept
 
 
-class HiddenStateSource:
-    """Shared by the target threads. It needs no lock: a key's writers store equal values."""
+def target_passes(plan: Plan) -> Iterator[tuple[int, range]]:
+    """Each pass's thread and positions. A pass goes to the thread with the fewest tokens so far."""
+    loads = [0] * len(plan.target_devices)
+    start = 0
+    while start < plan.schedule.length:
+        end, tokens = start + 1, len(plan.sample_at(start))
+        while (
+            end < plan.schedule.length and tokens + len(plan.sample_at(end)) <= plan.target_tokens
+        ):
+            end, tokens = end + 1, tokens + len(plan.sample_at(end))
+        rank = loads.index(min(loads))
+        loads[rank] += tokens
+        yield rank, range(start, end)
+        start = end
 
-    def __init__(self, plan: Plan, queue: Channel[HiddenStates]) -> None:
-        self._plan, self._queue = plan, queue
-        self._kept: dict[int, HiddenStates] = {}
-        self._to_keep = _choose_kept(plan)
 
-    def feed(self, target: Target, rank: int) -> None:
-        """Produce every Nth position, for N target threads."""
+class TargetWorker:
+    """The target threads share `kept`. It needs no lock: a key's writers store equal values."""
+
+    def __init__(
+        self, plan: Plan, rank: int, reader: TapReader, kept: dict[int, HiddenStates | None]
+    ) -> None:
+        self._plan, self._rank, self._reader, self._kept = plan, rank, reader, kept
+        self._downloads = SideStream(reader.device)
+
+    def run(self, queue: Channel[Delivery], trace: Trace) -> None:
         plan = self._plan
-        make_current(target.device)
-        for position in range(rank, plan.schedule.length, len(plan.target_devices)):
-            index = plan.schedule.sample_at(position)
-            self._queue.reserve(position, len(plan.samples[index]) * plan.bytes_per_token)
-            self._queue.put(position, self._kept.get(index) or self._compute(target, index))
+        with trace.target_pass():
+            self.warm_up()
+        for rank, positions in target_passes(plan):
+            if rank == self._rank:
+                for position in positions:
+                    queue.reserve(position, len(plan.sample_at(position)) * plan.bytes_per_token)
+                with trace.target_pass():
+                    deliveries = self.deliver(positions)
+                for position, delivery in zip(positions, deliveries, strict=True):
+                    queue.put(position, delivery)
 
-    def _compute(self, target: Target, index: int) -> HiddenStates:
+    def warm_up(self) -> None:
+        """Kernels are compiled and tuned on their first call, so that should be of full length."""
         plan = self._plan
-        ids = torch.from_numpy(plan.samples[index].ids).long()
-        taps, final = target.hidden_states(ids, plan.drafter.target_layer_ids)
-        states = HiddenStates(
-            taps.to("cpu", plan.drafter_dtype),
-            final.to("cpu", plan.drafter_dtype) if plan.config.labels == "target" else None,
-        )
-        if index in self._to_keep:
-            self._kept[index] = states
-        return states
+        make_current(self._reader.device)
+        if self._reader.device.type == "cuda" and self._reader.packs:
+            length = max(plan.target_tokens, plan.longest_sample)
+            self._reader.read([np.resize(plan.samples[0].ids, length)])
+
+    def deliver(self, positions: range) -> list[Delivery]:
+        indices = list(map(self._plan.schedule.sample_at, positions))
+        found = {index: Delivery(states) for index in indices if (states := self._kept.get(index))}
+        if missing := [index for index in dict.fromkeys(indices) if index not in found]:
+            found.update(zip(missing, self._compute(missing), strict=True))
+        # A sample that comes twice in one pass is computed once, and counted once.
+        return [
+            found[index] if indices.index(index) == place else found[index]._replace(work=None)
+            for place, index in enumerate(indices)
+        ]
+
+    def _compute(self, indices: list[int]) -> list[Delivery]:
+        plan, device = self._plan, self._reader.device
+        documents = [plan.samples[index].ids for index in indices]
+        start = Mark(device)
+        results = self._reader.read(documents)
+        end, tokens = Mark(device), sum(map(len, documents))
+        deliveries = []
+        for index, document, parts in zip(indices, documents, results, strict=True):
+            wanted = [part.to(plan.drafter_dtype) for part in parts if part is not None]
+            copies, arrival = self._downloads.download(wanted)
+            work = Span(start, end, len(document) / tokens)
+            deliveries.append(Delivery(HiddenStates(*copies), arrival, work))
+            if index in self._kept:
+                arrival.wait()
+                # Not in pinned memory, which is scarce and comes in powers of two.
+                self._kept[index] = HiddenStates(*(copy.clone() for copy in copies))
+        return deliveries
 
 
-def _choose_kept(plan: Plan) -> set[int]:
-    """The samples that fit the budget, chosen up front so that timing plays no part."""
+def choose_kept(plan: Plan) -> dict[int, HiddenStates | None]:
+    """A place for each sample that fits the budget, chosen up front so timing plays no part."""
     if not plan.config.keep_gib or plan.schedule.length <= len(plan.samples):
-        return set()
+        return {}
     chosen, used = set(), 0
     for index, sample in enumerate(plan.samples):
         size = len(sample) * plan.bytes_per_token
@@ -69,4 +119,4 @@ def _choose_kept(plan: Plan) -> set[int]:
             len(plan.samples),
             1.01 * sum(map(len, plan.samples)) * plan.bytes_per_token / GIB,
         )
-    return chosen
+    return dict.fromkeys(chosen)

@@ -1,0 +1,199 @@
+"""Sizes, stand-in models and timing that the parts share."""
+
+import copy
+import dataclasses
+import gc
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
+
+from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
+from dflash_reference._model.drafter import Drafter
+from dflash_reference._target import Target, TargetInfo
+
+GIB = 2**30
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16
+_LAYER_PERIOD = ["linear_attention"] * 3 + ["full_attention"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    drafter: DrafterConfig
+    tokens: int
+    anchors: int
+    target_attention: dict[str, int]
+
+
+def _drafter(width: int, mlp: int, heads: int, head_dim: int, **others: Any) -> DrafterConfig:
+    return DrafterConfig(
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        head_dim=head_dim,
+        layer_types=(SLIDING,) * 4 + (FULL,),
+        mask_token_id=300,
+        rope_theta=1e7,
+        max_position_embeddings=262144,
+        **others,
+    )
+
+
+def _attention(
+    heads: int, key_heads: int, size: int, linear: tuple[int, int, int]
+) -> dict[str, int]:
+    return {
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": size,
+        "linear_num_key_heads": linear[0],
+        "linear_num_value_heads": linear[1],
+        "linear_key_head_dim": linear[2],
+        "linear_value_head_dim": linear[2],
+    }
+
+
+_DEEP = {"target_layer_ids": (1, 16, 31, 46, 61), "num_target_layers": 64, "sliding_window": 2048}
+_SHALLOW = {"target_layer_ids": (1, 2, 3, 4, 5), "num_target_layers": 8, "sliding_window": 64}
+# Qwen3.6-27B and its drafter.
+REFERENCE = Size(
+    _drafter(5120, 17408, 32, 128, vocab_size=248320, block_size=32, **_DEEP),
+    tokens=16384,
+    anchors=1024,
+    target_attention=_attention(24, 4, 256, (16, 48, 128)),
+)
+# Small enough that launching kernels takes longer than running them.
+SMALL = Size(_drafter(1024, 3072, 8, 128, vocab_size=32768, block_size=16, **_SHALLOW), 512, 64, {})
+# Without a GPU, this shows that the benchmark runs, and nothing else.
+TOY = Size(
+    _drafter(64, 128, 4, 16, vocab_size=512, block_size=4, **_SHALLOW),
+    tokens=256,
+    anchors=32,
+    target_attention=_attention(4, 2, 16, (2, 4, 16)),
+)
+SIZE = REFERENCE if ON_GPU else TOY
+
+
+def synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def seconds_per_call(work: Callable[[], object], calls: int = 5, warm_ups: int = 2) -> float:
+    """The mean over calls that follow each other without a pause, as in training."""
+    for _ in range(warm_ups):
+        work()
+    synchronize()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def peak_gib() -> float:
+    """Allocated during the last timed calls, with all that was there before them."""
+    return torch.cuda.max_memory_allocated() / GIB if ON_GPU else float("nan")
+
+
+def free_memory() -> None:
+    torch._dynamo.reset()
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+
+
+def matrix_product_rate() -> float:
+    """FLOP/s, after seconds of load: a card runs faster until its power limit takes hold."""
+    size, calls = (8192, 1500) if ON_GPU else (256, 10)
+    left, right = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
+    return 2 * size**3 / seconds_per_call(lambda: left @ right, calls, warm_ups=calls)
+
+
+def random_matrix(*shape: int, scale: float = 0.02) -> Tensor:
+    return torch.empty(shape, device=DEVICE, dtype=DTYPE).normal_(0, scale)
+
+
+def random_weights(config: DrafterConfig, seed: int = 0) -> dict[str, Tensor]:
+    """Like the trainer's initial weights, but drawn on the device, which is much quicker."""
+    torch.manual_seed(seed)
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in Drafter(config).named_parameters()}
+    return {
+        name: random_matrix(*shape) if len(shape) == 2 else random_matrix(*shape).fill_(1)
+        for name, shape in shapes.items()
+    }
+
+
+def save_tokenizer(folder: Path, texts: Sequence[str] = (), size: int = 0) -> Any:
+    """Byte pairs learned from `texts`. With none, a token is a byte."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        special_tokens=["<end>"],
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def hybrid_target(folder: Path) -> Target:
+    """A Qwen3.5/3.6 of full depth. Four layers' random weights repeat, to save time and memory."""
+    drafter = SIZE.drafter
+    repeats = drafter.num_target_layers // len(_LAYER_PERIOD)
+
+    def config(repeats: int) -> Any:
+        return transformers.Qwen3_5TextConfig(
+            vocab_size=drafter.vocab_size,
+            hidden_size=drafter.hidden_size,
+            intermediate_size=drafter.intermediate_size,
+            num_hidden_layers=repeats * len(_LAYER_PERIOD),
+            layer_types=_LAYER_PERIOD * repeats,
+            **SIZE.target_attention,
+        )
+
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config(1), dtype=DTYPE)
+    shared = {id(weight): weight for weight in model.parameters()}
+    period = list(model.model.layers)
+    for _ in range(repeats - 1):
+        model.model.layers.extend(copy.deepcopy(period, {**shared, id(model.config): model.config}))
+    model.config.num_hidden_layers = drafter.num_target_layers
+    model.config.layer_types = _LAYER_PERIOD * repeats
+    return as_target(model, folder)
+
+
+def as_target(model: Any, folder: Path) -> Target:
+    model.config.save_pretrained(folder)
+    save_tokenizer(folder)
+    info = TargetInfo(folder)
+    info.check_kernels([model.device], allow_slow=True)
+    return info.adopt(model)
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_head(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print("|---" * len(columns) + "|")

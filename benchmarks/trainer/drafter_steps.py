@@ -1,0 +1,177 @@
+"""One drafter step, ours and two baselines'. Each draws anchors, builds masks and runs backward."""
+
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from common import DEVICE, DTYPE, ON_GPU, Size, random_matrix, random_weights
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from dflash_reference._data.schedule import Schedule
+from dflash_reference._data.tokenize import Sample
+from dflash_reference._model.drafter import Drafter, FrozenEnds
+from dflash_reference._model.layers import attend
+from dflash_reference._model.loss import Scorer
+from dflash_reference._model.masks import Blocks
+from dflash_reference._training.compiled import StepFunctions
+from dflash_reference._training.packing import Document, Packer
+from dflash_reference._training.replica import HiddenStates, Replica
+from dflash_reference._training.shapes import Shapes
+
+_DECAY = 13.0
+_PLAIN_LOSS_ROWS = 2048
+COMPARED_WEIGHT = "layers.0.self_attn.q_proj.weight"  # its gradient has been through every layer
+
+
+class Step:
+    """The inputs, which are the same for every kind of step."""
+
+    def __init__(self, size: Size) -> None:
+        self.size, self.config = size, size.drafter
+        vocabulary, width = self.config.vocab_size, self.config.hidden_size
+        ids = np.random.default_rng(0).integers(vocabulary, size=size.tokens, dtype=np.int32)
+        self.sample = Sample(ids, np.ones(size.tokens, dtype=bool))
+        torch.manual_seed(1)
+        self.ends = FrozenEnds(*(random_matrix(vocabulary, width) for _ in range(2)), None)
+        self.taps = random_matrix(size.tokens, len(self.config.target_layer_ids) * width, scale=1)
+
+    def draw_anchors(self) -> Any:
+        return Schedule(1, 1, 1, seed=0).anchors_at(0, self.sample, self.size.anchors)
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+    def gradient(self) -> Tensor | None:
+        """Of the mean loss by COMPARED_WEIGHT, if the anchors are those of `draw_anchors`."""
+        return None
+
+
+class OurStep(Step):
+    """As in training, the taps come from host memory in each step."""
+
+    def __init__(
+        self,
+        size: Size,
+        chunk_slots: int,
+        fp8: str = "off",
+        cuda_graphs: bool = False,
+        functions: StepFunctions | None = None,
+    ) -> None:
+        super().__init__(size)
+        self.taps = self.taps.to("cpu", non_blocking=True)
+        block_size = self.config.block_size
+        blocks = min(chunk_slots // block_size, size.anchors)
+        shapes = Shapes.up_to(size.tokens, blocks, block_size, fixed=ON_GPU)
+        self.functions = functions or StepFunctions(
+            compiled=ON_GPU, on_gpu=ON_GPU, cuda_graphs=cuda_graphs
+        )
+        scorer = Scorer(self.ends, fp8 != "off", self.functions.errors)
+        weights = random_weights(self.config)
+        self.replica = Replica(self.config, weights, scorer, self.functions, shapes, fp8 == "all")
+        self._packer = Packer(shapes, block_size, _DECAY, np.arange(self.config.vocab_size))
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    def __call__(self) -> None:
+        pack = self._packer.pack([Document(self.sample, self.draw_anchors())])
+        self.replica.accumulate(pack, [HiddenStates(self.taps)])
+
+    def gradient(self) -> Tensor:
+        return self.replica.gradients[COMPARED_WEIGHT] / self.replica.loss_weight
+
+
+class PlainStep(Step):
+    """Eager layers, compiled attention, and checkpointing of the layers and the loss."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(size)
+        self._drafter = Drafter.with_weights(self.config, random_weights(self.config))
+        self._attend = torch.compile(attend) if ON_GPU else attend
+        self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)
+
+    def __call__(self) -> None:
+        drafter, tokens = self._drafter, self.size.tokens
+        recomputed: Callable[..., Tensor] = functools.partial(checkpoint, use_reentrant=False)
+        drafter.zero_grad()
+        anchors = torch.from_numpy(self.draw_anchors()).to(DEVICE)
+        blocks = Blocks(anchors, torch.zeros_like(anchors), self._ids[anchors])
+        context = drafter.context(self.taps, torch.arange(tokens, device=DEVICE))
+        slots, rotation = drafter.masked_blocks(blocks, self.ends.embedding)
+        masks = drafter.layer_masks(blocks, tokens, tiled=ON_GPU)
+        for layer, keys_values, mask in zip(drafter.layers, context, masks, strict=True):
+            slots = recomputed(layer, slots, rotation, keys_values, mask, self._attend)
+
+        slot = torch.arange(self.config.block_size, device=DEVICE)
+        predicted = anchors[:, None] + slot
+        weights = (((slot > 0) & (predicted < tokens)) * torch.exp((1 - slot) / _DECAY)).flatten()
+        labels = self._ids[predicted.clamp(max=tokens - 1)].flatten()
+        parts = (each.split(_PLAIN_LOSS_ROWS) for each in (drafter.norm(slots), labels, weights))
+        total = sum(recomputed(self._loss, *part) for part in zip(*parts, strict=True))
+        (total / weights.sum()).backward()
+
+    def _loss(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        return F.cross_entropy(self.ends.logits(hidden).float(), labels, reduction="none") @ weights
+
+    def gradient(self) -> Tensor | None:
+        return self._drafter.get_parameter(COMPARED_WEIGHT).grad
+
+
+class SpecForgeStep(Step):
+    """SpecForge 0.2.0 in its fast setting, without checkpointing."""
+
+    def __init__(self, size: Size, folder: Path) -> None:
+        super().__init__(size)
+        # Its __init__ files import the whole framework, so the packages are set up without them.
+        for package in (
+            "",
+            ".algorithms",
+            ".algorithms.common",
+            ".core",
+            ".modeling",
+            ".modeling.draft",
+        ):
+            module = sys.modules[f"specforge{package}"] = types.ModuleType(f"specforge{package}")
+            module.__path__ = [str(folder.joinpath(*module.__name__.split(".")))]
+        family = importlib.import_module("specforge.algorithms.common.dflash_family_model")
+
+        ours, backend = self.config, "flex_attention" if ON_GPU else "sdpa"
+        same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim", "sliding_window")
+        same += ("num_attention_heads", "num_key_value_heads", "block_size", "num_target_layers")
+        config = transformers.Qwen3Config(
+            **{name: getattr(ours, name) for name in same},
+            num_hidden_layers=len(ours.layer_types),
+            layer_types=list(ours.layer_types),
+            use_sliding_window=True,
+            rope_parameters={"rope_type": "default", "rope_theta": ours.rope_theta},
+            dflash_config={"target_layer_ids": list(ours.target_layer_ids)},
+        )
+        config._attn_implementation = backend
+        with DEVICE:
+            drafter = family.DFlashDraftModel(config).to(DTYPE)
+        drafter.load_state_dict(random_weights(ours))
+        head = torch.nn.Linear(ours.hidden_size, ours.vocab_size, bias=False, device="meta")
+        head.weight = torch.nn.Parameter(self.ends.head, requires_grad=False)
+        self._model = family.OnlineDFlashModel(
+            drafter,
+            head,
+            torch.nn.Embedding.from_pretrained(self.ends.embedding),
+            mask_token_id=ours.mask_token_id,
+            block_size=ours.block_size,
+            attention_backend=backend,
+            num_anchors=size.anchors,
+            loss_decay_gamma=_DECAY,
+        )
+        self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)[None]
+
+    def __call__(self) -> None:
+        self._model.zero_grad()
+        self._model(self._ids, self.taps[None], torch.ones_like(self._ids).float())[0].backward()
