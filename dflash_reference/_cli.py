@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from ._api import evaluate, generate, train
 from ._config import DTYPES, TrainConfig, check_setting, flag
+from ._config_file import read_config_file
 from ._data.readers import read_conversations
 from ._errors import InputError
 from ._metrics import Evaluation, check_unused
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--target", default=_DEMO_TARGET, help="hub name or folder (default: %(default)s)")
     add("--seed", type=int, default=0, help="fixes the weights, the order and the anchors")
+    add("--allow-slow-kernels", action="store_true", help="as for train")
 
     _add_train_flags(command("train", _train, "train a drafter for a target model"))
 
@@ -60,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     evaluating.add_argument("--data", required=True, help="JSONL file of held-out prompts")
     evaluating.add_argument("--limit", type=int, metavar="N", help="use the first N prompts only")
     evaluating.add_argument("--json", dest="as_json", action="store_true", help="print JSON alone")
+
+    command("doctor", _doctor, "check the GPUs and the kernels that hybrid targets need")
     return parser
 
 
@@ -74,16 +78,17 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         Sequence[int] | None: {"type": integers, "metavar": "N,N"},
         Sequence[str] | None: {"type": lambda text: text.split(","), "metavar": "DEVICE,DEVICE"},
     }
+    parser.add_argument("--config", metavar="FILE", help="TOML file of settings; flags override it")
     for field in dataclasses.fields(TrainConfig):
         annotation: Any = field.type
         options = dict(parsing.get(annotation | None, {}), help=field.metadata["about"])
         if "choices" in field.metadata:
             options["choices"] = field.metadata["choices"]
         if field.default is dataclasses.MISSING:
-            options["required"] = True
+            options["help"] += " (required)"
         elif field.default is not None:
-            options.update(default=field.default, help=f"{options['help']} (default: %(default)s)")
-        parser.add_argument(flag(field.name), **options)
+            options["help"] += f" (default: {field.default})"
+        parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
 
 
 def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -101,7 +106,9 @@ def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
 
 
-def _demo(data: str | Path, out: Path | None, target: str, seed: int) -> None:
+def _demo(
+    data: str | Path, out: Path | None, target: str, seed: int, allow_slow_kernels: bool
+) -> None:
     check_setting("seed", seed, minimum=0)
     if out is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
@@ -112,20 +119,26 @@ def _demo(data: str | Path, out: Path | None, target: str, seed: int) -> None:
 
     from ._demo import run_demo
 
-    drafter, evaluation = run_demo(conversations, out, target, seed)
+    drafter, evaluation = run_demo(conversations, out, target, seed, allow_slow_kernels)
     _print_evaluation(evaluation)
     prompt = "A baker sells 12 loaves for $3 each. How much does the baker earn?"
     command = [sys.executable, "-m", __package__, "generate", "--drafter", str(drafter), prompt]
     print(f"\nThe drafter is in {drafter}. Try it:\n  {shlex.join(command)}")
 
 
-def _train(**settings: Any) -> None:
-    config = TrainConfig(**settings)
+def _train(config: str | None, **flags: Any) -> None:
+    settings = {} if config is None else read_config_file(config)
+    if flags.keys() & {"steps", "epochs"}:  # either flag replaces either key
+        settings |= {"steps": None, "epochs": None}
+    settings |= flags
+    if missing := [flag(name) for name in ("target", "data", "out") if name not in settings]:
+        raise InputError(f"the following arguments are required: {', '.join(missing)}")
+    checked = TrainConfig(**settings)
 
     from ._progress import ProgressDisplay
 
     with ProgressDisplay("step") as display:
-        drafter = train(config, on_step=display.step)
+        drafter = train(checked, on_step=display.step)
     print(f"The drafter is in {drafter}")
 
 
@@ -147,6 +160,14 @@ def _eval(as_json: bool, **settings: Any) -> None:
     _print_evaluation(evaluation)
 
 
+def _doctor() -> int:
+    from ._doctor import describe, diagnose
+
+    found = diagnose()
+    print(describe(found))
+    return 0 if found.is_healthy else 1
+
+
 def _print_evaluation(result: Evaluation) -> None:
     print(f"acceptance_length  {result.acceptance_length:.2f}  tokens per verification pass")
     print(f"speedup            {result.speedup:.2f}  times plain greedy decoding")
@@ -159,7 +180,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
         settings = vars(_parser().parse_args(arguments))
-        settings.pop("run")(**settings)
+        return settings.pop("run")(**settings) or 0
     except InputError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 2
@@ -176,7 +197,6 @@ def run(arguments: Sequence[str] | None = None) -> int:
             return 2
         traceback.print_exception(error)
         return 1
-    return 0
 
 
 def main() -> NoReturn:

@@ -40,7 +40,11 @@ _WITHOUT = _Size("float32", prompts=272, epochs=7)
 
 
 def run_demo(
-    conversations: Iterable[Conversation], out: Path, target_name: str, seed: int
+    conversations: Iterable[Conversation],
+    out: Path,
+    target_name: str,
+    seed: int,
+    allow_slow_kernels: bool,
 ) -> tuple[Path, Evaluation]:
     device = resolve_device(None)
     size = _WITH_FAST_BFLOAT16 if has_fast_bfloat16(device) else _WITHOUT
@@ -53,6 +57,7 @@ def run_demo(
         raise InputError("the demo needs at least two prompts: one to train on, one to hold out")
     split = len(chosen) - min(_HELD_OUT, max(len(chosen) // 5, 1))
     info = TargetInfo(target_name)
+    info.check_kernels([device], allow_slow_kernels)
     prompts = [info.prompt_ids(conversation, _ANSWER_TOKENS) for conversation in chosen][:split]
     for conversation, prompt in zip(chosen, prompts, strict=False):
         if len(prompt) > _MAX_PROMPT_TOKENS:
@@ -90,6 +95,7 @@ def run_demo(
         labels="target",
         vocabulary="seen",
         keep_gib=2.0,
+        allow_slow_kernels=allow_slow_kernels,
     )
     with ProgressDisplay("step") as display:
         drafter = train(config, on_step=display.step)

@@ -109,7 +109,7 @@ def _remedies(found: Diagnosis) -> list[str]:
         commands.append(f"{pip} --upgrade --force-reinstall --no-deps {FLA} fla-core einops")
     if CONVOLUTION in states:
         commands += [
-            f"# {CONVOLUTION}, from source: its wheels leave out some torch builds and cards (SM 12.0)",
+            f"# {CONVOLUTION}, from source: no wheel fits some torch builds and cards (SM 12.0)",
             *_toolkit_remedies(found),
             f"{pip} ninja packaging setuptools wheel",
             f"CAUSAL_CONV1D_FORCE_BUILD=TRUE {pip} --force-reinstall --no-deps --no-cache-dir "

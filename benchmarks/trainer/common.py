@@ -87,7 +87,7 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def seconds_per_call(work: Callable[[], object], calls: int = 5, warm_ups: int = 2) -> float:
+def seconds_per_call(work: Callable[[], object], calls: int = 8, warm_ups: int = 2) -> float:
     """The mean over calls that follow each other without a pause, as in training."""
     for _ in range(warm_ups):
         work()

@@ -122,7 +122,7 @@ def compare_cuda_graphs() -> None:
 
 
 def _time_in_threads(steps: list[OurStep], calls: int) -> float:
-    """Seconds per step. Each keeps its thread, since graphs belong to the one that recorded them."""
+    """Seconds per step. Each keeps its thread, which the graphs that it records belong to."""
     pools = [ThreadPoolExecutor(1) for _ in steps]
 
     def run_each(times: int) -> None:

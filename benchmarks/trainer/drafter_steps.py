@@ -74,7 +74,7 @@ class OurStep(Step):
         self.functions = functions or StepFunctions(
             compiled=ON_GPU, on_gpu=ON_GPU, cuda_graphs=cuda_graphs
         )
-        scorer = Scorer(self.ends, fp8 != "off", self.functions.errors)
+        scorer = Scorer(self.ends, fp8 != "off", self.functions.sweep)
         weights = random_weights(self.config)
         self.replica = Replica(self.config, weights, scorer, self.functions, shapes, fp8 == "all")
         self._packer = Packer(shapes, block_size, _DECAY, np.arange(self.config.vocab_size))

@@ -18,7 +18,7 @@ _VOCABULARY, _TARGET_STEPS, _DRAFTER_STEPS, _WINDOW = 8192, 300, 400, 20
 def compare_fp8(data: Path, folder: Path) -> None:
     target_loss = _train_target(data, folder / "target")
     print_head(
-        f"FP8: mean loss of each {_WINDOW} steps in {_DRAFTER_STEPS}. Target's loss {target_loss:.2f}",
+        f"FP8: mean loss by {_WINDOW} steps of {_DRAFTER_STEPS}. Target's loss {target_loss:.2f}",
         *("`--fp8`", "First", "Last", "Last over bf16's", "Largest gap from bf16's"),
     )
     curves = {}

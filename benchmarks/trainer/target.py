@@ -25,7 +25,7 @@ def compare_targets(ceiling: float, folder: Path) -> None:
         SIZE.drafter.vocab_size, size=SIZE.tokens, dtype=np.int32
     )
     print_head(
-        f"Target: {SIZE.tokens:,} tokens a pass. Only the weights' products in the layers run count",
+        f"Target: {SIZE.tokens:,} tokens a pass. Work is the weights' products in the layers run",
         *("Pass", "Documents", "Tokens/s", "Over transformers", "Share of bf16 rate"),
     )
 

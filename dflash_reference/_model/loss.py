@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .drafter import FrozenEnds
@@ -12,35 +13,37 @@ from .products import GRADIENTS, VALUES, Fp8, fp8_linear, to_fp8
 ROW_MULTIPLE = 8  # of the rows that are scored together; a single row would compile anew
 _MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
 
-Errors = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | Fp8]]
+Sweep = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Fp8 | None]]
 
 
-def softmax_errors(logits: Tensor, labels: Tensor, in_fp8: bool) -> tuple[Tensor, Tensor | Fp8]:
-    """Each row's loss, and its gradient by the logits, which may overwrite them.
+def sweep_logits(
+    in_fp8: bool, logits: Tensor, wanted: Tensor | None
+) -> tuple[Tensor, Tensor, Fp8 | None]:
+    """All the work on whole rows of logits: it is bound by memory, so it should be one kernel.
 
-    `labels` holds the target's logits, or columns. A labelled column's error is left at 0: it is
-    the largest by far, so the caller adds it without rounding.
+    Given the target's logits, return the loss, 1, and the difference of the two softmaxes.
+    Otherwise return the log-sum-exp, and the softmax's denominator and numerators.
+    That last matrix overwrites `logits`, unless it is wanted in FP8.
     """
-    log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    if labels.is_floating_point():
-        wanted = labels.softmax(-1, dtype=torch.float32)
-        losses, errors = -(wanted * log_probs).sum(-1), log_probs.exp() - wanted
-    else:
-        labelled = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-        losses = -log_probs.where(labelled, 0).sum(-1)
-        errors = log_probs.exp().masked_fill_(labelled, 0)
+    largest = logits.amax(-1, keepdim=True).float()
+    matrix = (logits - largest).exp()
+    denominator = matrix.sum(-1, keepdim=True)
+    figure = largest + denominator.log()
+    if wanted is not None:
+        wanted = wanted.softmax(-1, dtype=torch.float32)
+        figure = figure - (wanted * logits).sum(-1, keepdim=True)
+        matrix, denominator = matrix / denominator - wanted, torch.ones_like(denominator)
     if in_fp8:
-        return losses, to_fp8(errors, GRADIENTS, bound=errors.new_ones(()))
-    return losses, logits.copy_(errors)
+        return figure, denominator, to_fp8(matrix, GRADIENTS, bound=matrix.new_ones(()))
+    logits.copy_(matrix)
+    return figure, denominator, None
 
 
 class Scorer:
     """The loss through the frozen head. Threads on one device share it."""
 
-    def __init__(
-        self, ends: FrozenEnds, in_fp8: bool = False, errors: Errors = softmax_errors
-    ) -> None:
-        self.ends, self._errors = ends, errors
+    def __init__(self, ends: FrozenEnds, in_fp8: bool = False, sweep: Sweep = sweep_logits) -> None:
+        self.ends, self._sweep = ends, sweep
         self._most_rows = max(_MOST_LOGITS[ends.head.device.type] // len(ends.head), ROW_MULTIPLE)
         self._fp8_heads = None
         if in_fp8:
@@ -53,27 +56,38 @@ class Scorer:
 
         `labels` holds head rows, [rows], or the target's final hidden states, [rows, hidden].
         """
+        score = self._score_soft if labels.is_floating_point() else self._score_hard
         parts = math.ceil(len(hidden) / self._most_rows)
         size = math.ceil(len(hidden) / parts / ROW_MULTIPLE) * ROW_MULTIPLE
         losses, gradient = torch.empty_like(weights), torch.empty_like(hidden)
         for start in range(0, len(hidden), size):
             part = slice(start, start + size)
-            losses[part], unweighted = self._score(hidden[part], labels[part])
-            torch.mul(unweighted, weights[part, None], out=gradient[part])
+            losses[part, None], gradient[part] = score(
+                hidden[part], labels[part], weights[part, None]
+            )
         return losses @ weights, gradient
 
-    def _score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        head, soft = self.ends.head, labels.is_floating_point()
-        wanted = self.ends.logits(labels) if soft else labels.clone()
-        losses, errors = self._errors(self._logits(hidden), wanted, self._fp8_heads is not None)
-        if isinstance(errors, Fp8):
-            assert self._fp8_heads
-            gradient = fp8_linear(errors, self._fp8_heads[1], hidden.dtype)
-        else:
-            gradient = errors @ head
-        if not soft:
-            gradient = torch.addcmul(gradient, (-losses).expm1()[:, None], head[labels])
-        return losses, gradient
+    def _score_soft(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        losses, _, gradient = self._sweep_and_project(self._logits(hidden), self.ends.logits(final))
+        return losses, gradient * weights
+
+    def _score_hard(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Weigh the label against all its rivals, so that a nearly certain one loses no digits."""
+        logits = self._logits(hidden)
+        own = logits.gather(1, labels[:, None])
+        logits.scatter_(1, labels[:, None], torch.finfo(logits.dtype).min)
+        rivals, denominator, rivals_rows = self._sweep_and_project(logits, None)
+        pull = weights * (rivals - own).sigmoid()
+        own_rows = self.ends.head.index_select(0, labels)
+        return F.softplus(rivals - own), (rivals_rows / denominator).sub_(own_rows).mul_(pull)
+
+    def _sweep_and_project(
+        self, logits: Tensor, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        figure, denominator, small = self._sweep(self._fp8_heads is not None, logits, wanted)
+        if small is None or self._fp8_heads is None:
+            return figure, denominator, logits @ self.ends.head
+        return figure, denominator, fp8_linear(small, self._fp8_heads[1], logits.dtype)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._fp8_heads is None:

@@ -18,14 +18,14 @@ class Projection(nn.Linear):
         self._gradient_sum: Tensor | None = None
 
     def sum_gradient_into(self, total: Tensor) -> None:
-        """Have backward add the weight's gradient to `total`, within the product that makes it."""
+        """Have backward add the weight's gradient to `total`, which saves a pass over memory."""
         self.weight.requires_grad_(False)
         self._gradient_sum = total
 
     def forward(self, rows: Tensor) -> Tensor:
         output: Tensor
         if self.in_fp8:
-            output = _Fp8Product.apply(rows, self.weight)  # type: ignore[no-untyped-call]
+            output = _Fp8Product.apply(rows, self.weight, self._gradient_sum)  # type: ignore[no-untyped-call]
         elif self._gradient_sum is not None:
             output = _SummingProduct.apply(rows, self.weight, self._gradient_sum)  # type: ignore[no-untyped-call]
         else:
@@ -81,16 +81,19 @@ def fp8_linear(rows: Fp8, weight: Fp8, dtype: torch.dtype) -> Tensor:
 
 class _Fp8Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
+        ctx.total = total
         small_rows, small_weight = to_fp8(rows, VALUES), to_fp8(weight, VALUES)
         ctx.save_for_backward(*small_rows, *small_weight)
         return fp8_linear(small_rows, small_weight, rows.dtype)
 
     @staticmethod
-    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         rows, weight = Fp8(*ctx.saved_tensors[:2]), Fp8(*ctx.saved_tensors[2:])
         small, dtype = to_fp8(gradient[0].contiguous(), GRADIENTS), gradient[0].dtype
-        return (
-            fp8_linear(small, weight.transposed(), dtype),
-            fp8_linear(small.transposed(), rows.transposed(), dtype),
-        )
+        by_rows = fp8_linear(small, weight.transposed(), dtype)
+        by_weight = fp8_linear(small.transposed(), rows.transposed(), dtype)
+        if ctx.total is None:
+            return by_rows, by_weight, None
+        ctx.total.add_(by_weight)
+        return by_rows, None, None

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._model.drafter import Drafter
 from .._model.layers import KeysValues, Layer, attend
-from .._model.loss import Errors, softmax_errors
+from .._model.loss import Sweep, sweep_logits
 from .._runtime.compiling import compile_copy
 
 
@@ -29,11 +29,13 @@ class StepFunctions:
         self.cuda_graphs = cuda_graphs
         self.context: Callable[..., list[KeysValues]] = _padded_context
         self.layer: Callable[..., Tensor] = _checkpointed if checkpointing else Layer.forward
-        self.errors: Errors = softmax_errors
+        self.sweep: Sweep = sweep_logits
         if compiled:
             self.context = compile_copy(self.context)
             self.layer = compile_copy(self.layer, mode="reduce-overhead" if cuda_graphs else None)
-            self.errors = functools.partial(_for_any_rows, compile_copy(softmax_errors))
+            # An online softmax takes two exponentials for each logit, and is then bound by those.
+            sweep = compile_copy(sweep_logits, options={"online_softmax": False})
+            self.sweep = functools.partial(_for_any_rows, sweep)
         elif on_gpu:  # uncompiled flex_attention builds all the scores
             self.layer = functools.partial(self.layer, attend=compile_copy(attend))
 
@@ -57,7 +59,8 @@ def _checkpointed(*args: Any, **kwargs: Any) -> Tensor:
     return output
 
 
-def _for_any_rows(errors: Errors, logits: Tensor, labels: Tensor, in_fp8: bool) -> Any:
-    torch._dynamo.mark_dynamic(logits, 0)
-    torch._dynamo.mark_dynamic(labels, 0)
-    return errors(logits, labels, in_fp8)
+def _for_any_rows(sweep: Sweep, in_fp8: bool, logits: Tensor, wanted: Tensor | None) -> Any:
+    for matrix in (logits, wanted):
+        if matrix is not None:
+            torch._dynamo.mark_dynamic(matrix, 0)
+    return sweep(in_fp8, logits, wanted)

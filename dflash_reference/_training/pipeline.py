@@ -147,7 +147,7 @@ def _make_replicas(plan: Plan, weights: dict[str, Tensor], ends: FrozenEnds) -> 
         cuda_graphs=config.cuda_graphs,
     )
     scorers = {
-        device: Scorer(ends.to(device, plan.drafter_dtype), config.fp8 != "off", functions.errors)
+        device: Scorer(ends.to(device, plan.drafter_dtype), config.fp8 != "off", functions.sweep)
         for device in set(plan.drafter_devices)
     }
     return [

@@ -57,8 +57,7 @@ class Replica:
         for name, module in self._drafter.named_modules():
             if isinstance(module, Projection):
                 module.in_fp8 = fp8_layers and ".mlp." in name
-                # A CUDA graph cannot change its inputs.
-                if not module.in_fp8 and not functions.cuda_graphs:
+                if not functions.cuda_graphs:  # which cannot change their inputs
                     module.sum_gradient_into(self.gradients[f"{name}.weight"])
 
     def accumulate(self, pack: Pack, states: Sequence[HiddenStates]) -> Span:

@@ -45,7 +45,7 @@ class TapReader:
         self.device, model = target.device, self._target.model
         self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=12)
         self._seen: dict[int | None, Tensor] = {}  # by layer; None is the head's input
-        self.packs = target.info.can_pack(self.device)
+        self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
             transformers.AttentionInterface.register(_PACKED_ATTENTION, _attend_within_documents)
             model.set_attn_implementation(_PACKED_ATTENTION)
@@ -135,8 +135,8 @@ def _attend_within_documents(
         return output[0][None], None
     documents = zip(*(each.split(document_lengths, 2) for each in (query, key, value)), strict=True)
     outputs = [
-        F.scaled_dot_product_attention(*each, is_causal=True, scale=scaling, enable_gqa=True)
-        for each in documents
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        for q, k, v in documents
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], 1), None
 

@@ -67,8 +67,8 @@ class TargetWorker:
         """Kernels are compiled and tuned on their first call, so that should be of full length."""
         plan = self._plan
         make_current(self._reader.device)
-        if self._reader.device.type == "cuda" and self._reader.packs:
-            length = max(plan.target_tokens, plan.longest_sample)
+        if self._reader.device.type == "cuda" and plan.schedule.steps:
+            length = max(plan.target_tokens if self._reader.packs else 0, plan.longest_sample)
             self._reader.read([np.resize(plan.samples[0].ids, length)])
 
     def deliver(self, positions: range) -> list[Delivery]:

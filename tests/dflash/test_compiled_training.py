@@ -11,9 +11,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import torch_threadsafe_compile
 from dflash_reference import evaluate, train
-from dflash_reference._data.schedule import Schedule
 from dflash_reference._target import Target
+from dflash_reference._training.drafter_worker import DrafterWorker
 from dflash_reference._training.replica import Replica
+from dflash_reference._training.target_worker import TargetWorker
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
 
 from .tiny import read_metrics, write_rows
@@ -23,98 +24,118 @@ def losses(config):
     return [row["loss"] for row in read_metrics(config.out)]
 
 
-def train_cold(config):
-    """Return the number of graphs that Inductor built, and Dynamo's reasons for giving up."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(config.out / "inductor")
-    os.environ["TRITON_CACHE_DIR"] = str(config.out / "triton")
+def train_and_count(config, cache):
+    """Return Inductor's cache misses, the graphs made after warm-up, and reasons for giving up."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
+    counters, at_end_of_warm_up = torch._dynamo.utils.counters, []
+
+    def compiled_so_far():
+        inductor = counters["inductor"]
+        lookups = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_hit"]
+        return counters["stats"]["unique_graphs"] + lookups
+
+    def note(warm_up, *_):
+        warm_up()
+        at_end_of_warm_up.append(compiled_so_far())
+
+    for worker in (DrafterWorker, TargetWorker):
+        wrapt.wrap_function_wrapper(worker, "warm_up", note)
     train(config)
-    counters = torch._dynamo.utils.counters
-    return counters["inductor"]["fxgraph_cache_miss"], {
-        **counters["graph_break"],
-        **counters["unimplemented"],
-    }
+    give_ups = {**counters["graph_break"], **counters["unimplemented"]}
+    if counters["inductor"]["cudagraph_skips"]:
+        give_ups["CUDA graphs skipped"] = counters["inductor"]["cudagraph_skips"]
+    late = compiled_so_far() - max(at_end_of_warm_up)
+    return counters["inductor"]["fxgraph_cache_miss"], late, give_ups
 
 
 @pytest.fixture
-def two_shapes(tmp_path):
-    rows = [{"question": "Go", "answer": "abc " * count} for count in (5, 40, 9, 50, 14, 7)]
-    return write_rows(tmp_path / "two_shapes.jsonl", rows)
+def configure_varied(configure, tmp_path):
+    """Samples of 15 to 500 tokens, in two sizes of context and two of chunk."""
+    rows = [{"question": "Go", "answer": "abc " * n} for n in (1, 120, 9, 50, 2, 14, 80, 3, 30, 4)]
+    data = write_rows(tmp_path / "varied.jsonl", rows)
+    return functools.partial(configure, data=data, anchors=64, batch_size=3, steps=8)
 
 
-def check_threads_match_one_eager_cpu_thread(configure, data, device, tolerance, **changes):
-    eager = configure("qwen3_5", data=data)
-    threaded = configure(
-        "qwen3_5",
-        data=data,
-        checkpointing=True,
-        target_devices=[device] * 2,
-        drafter_devices=[device] * 3,
-        **changes,
-    )
-    graphs, give_ups = in_fresh_process(train_cold, threaded)
+def check_matches_one_eager_cpu_thread(configure, cache, tolerance, **changes):
+    eager, compiled = configure(), configure(**changes)
+    misses, late, give_ups = in_fresh_process(train_and_count, compiled, cache)
     train(eager)
-    assert graphs >= 4  # forward and backward, for each shape
-    assert not give_ups
-    assert losses(threaded) == pytest.approx(losses(eager), rel=tolerance)
-    return threaded.out / "drafter"
+    assert misses >= 2
+    assert (late, give_ups) == (0, {})
+    assert losses(compiled) == pytest.approx(losses(eager), rel=tolerance)
+    return compiled
 
 
-def test_compiled_threads_match_one_eager_thread(configure, two_shapes):
-    check_threads_match_one_eager_cpu_thread(configure, two_shapes, "cpu", 1e-4, compile=True)
+def test_threads_compile_nothing_after_warm_up_or_on_a_second_start(configure_varied, tmp_path):
+    changes = {"compile": True, "target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 3}
+    first = check_matches_one_eager_cpu_thread(configure_varied, tmp_path, 1e-4, **changes)
+    second = configure_varied(**changes)
+    assert in_fresh_process(train_and_count, second, tmp_path) == (0, 0, {})
+    assert losses(second) == losses(first)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compile_layers", [True, False])
-def test_gpu_threads_match_one_cpu_thread(configure, two_shapes, compile_layers):
-    drafter = check_threads_match_one_eager_cpu_thread(
-        configure, two_shapes, "cuda:0", 1e-3, dtype="float32", compile=compile_layers
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"profile": True},
+        {"compile": False, "checkpointing": True, "keep_gib": 1},
+        {"cuda_graphs": True},
+        {"target_devices": ["cpu"] * 2},
+        {"drafter_devices": ["cpu"] * 2},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_gpu_threads_match_one_cpu_thread(configure_varied, tmp_path, changes):
+    devices = {"target_devices": ["cuda:0"] * 2, "drafter_devices": ["cuda:0"] * 3}
+    config = check_matches_one_eager_cpu_thread(
+        configure_varied, tmp_path, 1e-3, dtype="float32", **{**devices, **changes}
     )
-    result = evaluate(drafter, two_shapes, limit=1, device="cuda", dtype="float32")
+    if config.profile:
+        assert '"cat": "kernel"' in (config.out / "trace.json").read_text()
+    result = evaluate(config.out / "drafter", config.data, limit=1, device="cuda", dtype="float32")
     assert result.identical == 1.0
 
 
 def train_beside_a_parked_compile(config, with_library):
-    """Step 1 warms the short shape. In step 2, drafter 0 is held in its trace of the long one.
+    """Drafter 0 warms up one shape, and is held in its trace of the next.
 
-    Meanwhile drafter 1 makes a warm call, and the two targets' forward passes overlap.
+    Meanwhile drafter 1 makes a warm call, and the two targets' forward passes overlap. They take
+    the path of a model that cannot be hooked, which relies on transformers' hidden states.
     """
     if not with_library:
         torch_threadsafe_compile.enable = lambda: None
         with torch._subclasses.FakeTensorMode():  # keeps an unrelated crash of torch 2.11 out
             pass
-    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # traces as Inductor does
-    Schedule.sample_at = lambda _, position: position
+    torch.compile = functools.partial(compile_with_aot_eager, torch.compile)
+    Target.layers = None
     tracing, first_target = Gate(), Gate()
     finished = [threading.Event() for _ in range(3)]
-    two_steps_ready = [threading.Event() for _ in range(2)]
     here = threading.local()
 
+    def rank_and_call():
+        here.calls = getattr(here, "calls", 0) + 1
+        return int(threading.current_thread().name[-1]), here.calls
+
     def hold_the_trace(create_node, _tracer, args, kwargs):
-        in_second_shape = getattr(here, "position", None) == 2
-        if in_second_shape and get_proxy_mode() and not tracing.reached.is_set():
+        if getattr(here, "calls", 0) == 2 and get_proxy_mode() and not tracing.reached.is_set():
             tracing.reached.set()
             for event in finished:
                 wait(event)
         return create_node(*args, **kwargs)
 
     def order_drafters(accumulate, _replica, args, _kwargs):
-        here.position = args[0]
-        for event in two_steps_ready:  # or the first compile would meet a target by chance
-            wait(event)
-        if here.position == 3:
-            wait(tracing.reached)
-        accumulate(*args)
-        if here.position == 3:
-            finished[2].set()
+        if rank_and_call() != (1, 1):
+            return accumulate(*args)
+        wait(tracing.reached)
+        result = accumulate(*args)
+        finished[2].set()
+        return result
 
     def order_targets(hidden_states, target, args, _kwargs):
-        here.calls = getattr(here, "calls", 0) + 1
-        rank = int(threading.current_thread().name[-1])
-        if here.calls < 3:
-            result = hidden_states(*args)
-            if here.calls == 2:
-                two_steps_ready[rank].set()
-            return result
+        rank, call = rank_and_call()
+        if call > 1:
+            return hidden_states(*args)
         wait(tracing.reached)
         if rank == 0:
             target.model.model.layers[1].register_forward_hook(lambda *_: first_target.park())
@@ -132,9 +153,8 @@ def train_beside_a_parked_compile(config, with_library):
     train(config)
 
 
-def train_in_order(config):
-    Schedule.sample_at = lambda _, position: position
-    train(config)
+def compile_with_aot_eager(compile_plainly, function, **_inductor_options):
+    return compile_plainly(function, backend="aot_eager")  # traces as Inductor does
 
 
 @pytest.fixture
@@ -148,7 +168,7 @@ def configure_race(configure, tmp_path):
 def test_with_the_library_a_parked_compile_changes_nothing(configure_race):
     raced, calm = configure_race(compile=True), configure_race()
     in_fresh_process(train_beside_a_parked_compile, raced, with_library=True)
-    in_fresh_process(train_in_order, calm)
+    train(calm)
     assert losses(raced) == pytest.approx(losses(calm), rel=1e-5)
 
 

@@ -7,7 +7,7 @@ from dflash_reference._export import load_drafter, save_drafter
 from dflash_reference._model.config import SLIDING
 from dflash_reference._target import TargetInfo
 
-from .tiny import VOCABULARY, make_drafter
+from .tiny import VOCABULARY, fill_blocks, make_drafter
 
 LENGTH, ANCHORS = 30, torch.tensor([1, 4, 5, 6, 7, 20, 21, 28])  # around the window's edge, 6
 
@@ -21,7 +21,7 @@ def inputs():
 def test_a_training_block_equals_a_cached_step_from_the_exported_files(inputs, tmp_path):
     taps, ids, embedding = inputs
     drafter = make_drafter()
-    blocks = drafter(taps, ANCHORS, ids[ANCHORS], embedding).view(len(ANCHORS), 4, -1)
+    blocks = fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], embedding).view(len(ANCHORS), 4, -1)
     save_drafter(tmp_path / "drafter", drafter.config, drafter.state_dict(), "t", torch.float32)
     served, _ = load_drafter(tmp_path / "drafter")
 
@@ -40,7 +40,9 @@ def test_no_later_token_can_change_a_block(target_folder):
 
     def blocks(ids):
         taps, _ = target.hidden_states(ids, drafter.config.target_layer_ids)
-        return drafter(taps, ANCHORS, ids[ANCHORS], target.ends.embedding).view(len(ANCHORS), -1)
+        return fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], target.ends.embedding).view(
+            len(ANCHORS), -1
+        )
 
     ids = torch.arange(LENGTH)
     for index, anchor in enumerate(ANCHORS.tolist()):
@@ -54,7 +56,9 @@ def test_a_block_reads_the_window_before_its_anchor_and_nothing_else(inputs):
     taps, ids, embedding = inputs
     taps.requires_grad_()
     anchors = torch.tensor([10, 20, 21])
-    hidden = make_drafter(layer_types=(SLIDING,))(taps, anchors, ids[anchors], embedding)
+    hidden = fill_blocks(
+        make_drafter(layer_types=(SLIDING,)), taps, anchors, ids[anchors], embedding
+    )
     for slot in range(4):
         (gradient,) = torch.autograd.grad(hidden[4 + slot, 0], taps, retain_graph=True)
         assert gradient.any(dim=1).nonzero()[:, 0].tolist() == list(range(15 + slot, 20))
@@ -75,5 +79,5 @@ def test_without_context_a_layer_is_transformers_qwen3_layer(inputs, tmp_path):
         attention_mask=torch.full((4, 4), -torch.inf).triu(1)[None, None],
         position_embeddings=Qwen3RotaryEmbedding(config)(slots, torch.arange(4)[None]),
     )
-    ours = drafter(taps, torch.tensor([0]), torch.tensor([9]), embedding)
+    ours = fill_blocks(drafter, taps, torch.tensor([0]), torch.tensor([9]), embedding)
     torch.testing.assert_close(ours, drafter.norm(expected[0]), atol=1e-5, rtol=1e-5)

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,13 +5,7 @@ import torch.nn.functional as F
 from dflash_reference._model import loss
 from dflash_reference._model.drafter import FrozenEnds
 
-
-def test_slots_predict_their_own_position_with_decaying_weight():
-    supervised = torch.tensor([0, 0, 1, 1, 1, 0, 1, 1], dtype=torch.bool)
-    scored = loss.scored_slots(torch.tensor([2, 3, 6]), supervised, block_size=4, decay=2.0)
-    assert scored.rows.tolist() == [1, 2, 5, 7, 9]
-    assert scored.positions.tolist() == [3, 4, 4, 6, 7]
-    assert scored.weights.tolist() == pytest.approx([1, math.exp(-0.5), 1, math.exp(-1), 1])
+from .tiny import distance
 
 
 def test_greedy_tokens_are_the_argmax_of_the_logits():
@@ -26,15 +18,29 @@ def test_greedy_tokens_are_the_argmax_of_the_logits():
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_chunked_loss_and_gradient_equal_plain_cross_entropy(soft, monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_PER_CHUNK", 4 * 50)
+@pytest.mark.parametrize(("in_fp8", "tolerance"), [(False, 1e-5), (True, 0.15)])
+def test_loss_and_gradient_equal_plain_cross_entropy(soft, in_fp8, tolerance, monkeypatch):
+    monkeypatch.setitem(loss._MOST_LOGITS, "cpu", 16 * 64)
     torch.manual_seed(0)
-    hidden, weights = torch.randn(11, 8, requires_grad=True), torch.rand(11)
-    ends = FrozenEnds(torch.empty(0), torch.randn(50, 8), torch.randn(50))
-    labels = torch.randn(11, 8) if soft else torch.randint(50, (11,))
+    hidden, weights = torch.randn(40, 16, requires_grad=True), torch.rand(40)
+    ends = FrozenEnds(torch.empty(0), torch.randn(64, 16) / 3, torch.randn(64))
+    labels = torch.randn(40, 16) if soft else torch.randint(64, (40,))
+    sizes = []
 
-    ours = loss.weighted_loss(hidden, labels, weights, ends)
+    def sweep(in_fp8, logits, wanted):
+        sizes.append(len(logits))
+        return loss.sweep_logits(in_fp8, logits, wanted)
+
+    total, gradient = loss.Scorer(ends, in_fp8, sweep)(hidden, labels, weights)
     wanted = ends.logits(labels).softmax(-1) if soft else labels
     plain = F.cross_entropy(ends.logits(hidden), wanted, reduction="none") @ weights
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(3 * total, hidden) for total in (ours, plain)))
+    assert sizes == [16, 16, 8]
+    assert total == pytest.approx(plain.item(), rel=tolerance / 10)
+    assert distance(gradient, torch.autograd.grad(plain, hidden)[0]) < tolerance
+
+
+def test_a_nearly_certain_label_keeps_its_small_gradient_in_bfloat16():
+    ends = FrozenEnds(torch.empty(0), torch.eye(8, dtype=torch.bfloat16), None)
+    hidden, labels = 10 * ends.head, torch.arange(8)
+    _, gradient = loss.Scorer(ends)(hidden, labels, torch.ones(8))
+    assert distance(gradient, hidden.double().softmax(-1) - torch.eye(8)) < 0.01

@@ -4,15 +4,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_reference._model.layers import attend
-from dflash_reference._model.masks import TILE, dense_mask, tiled_mask, visible_keys
+from dflash_reference._model.masks import TILE, Blocks, dense_mask, tiled_mask, visible_keys
+
+from .tiny import one_document
 
 
-def by_the_definition(anchors, size, length, window):
+def in_documents_of(length, anchors):
+    return Blocks(anchors, anchors - anchors % length, anchors)
+
+
+def by_the_definition(anchors, size, length, window, document_length):
     mask = torch.zeros(len(anchors) * size, length + len(anchors) * size, dtype=torch.bool)
     for block, anchor in enumerate(anchors):
         for slot in range(size):
             row = mask[block * size + slot]
-            for position in range(anchor):
+            for position in range(anchor - anchor % document_length, anchor):
                 row[position] = window is None or anchor + slot - position < window
             for other in range(size):
                 row[length + block * size + other] = window is None or other <= slot
@@ -23,10 +29,12 @@ def by_the_definition(anchors, size, length, window):
     anchors=st.lists(st.integers(0, 19), min_size=1, max_size=5),
     size=st.integers(2, 6),
     window=st.none() | st.integers(6, 24),
+    document_length=st.sampled_from([7, 20]),
 )
-def test_dense_mask_follows_the_definition(anchors, size, window):
-    mask = dense_mask(visible_keys(torch.tensor(anchors), size, 20, window), 20)
-    assert torch.equal(mask, by_the_definition(anchors, size, 20, window))
+def test_dense_mask_follows_the_definition(anchors, size, window, document_length):
+    blocks = in_documents_of(document_length, torch.tensor(anchors))
+    mask = dense_mask(visible_keys(blocks, size, 20, window), 20)
+    assert torch.equal(mask, by_the_definition(anchors, size, 20, window, document_length))
     assert mask.any(dim=1).all()
 
 
@@ -40,16 +48,18 @@ def listed(counts, indices):
     seed=st.integers(0, 99),
     size=st.sampled_from([4, 6, 32]),
     window=st.none() | st.integers(32, 700),
+    document_length=st.integers(50, 800),
 )
-def test_tiles_lose_no_pair_and_full_tiles_add_none(seed, size, window):
+def test_tiles_lose_no_pair_and_full_tiles_add_none(seed, size, window, document_length):
     length = 6 * TILE
     anchors = torch.randint(length, (64,), generator=torch.Generator().manual_seed(seed)).sort()[0]
-    anchors[-3:] = 0  # padding blocks
-    visible = visible_keys(anchors, size, length, window)
+    visible = visible_keys(in_documents_of(document_length, anchors), size, length, window)
     mask, dense = tiled_mask(visible, length), dense_mask(visible, length)
     tiles = dense.view(len(dense) // TILE, TILE, -1, TILE).transpose(1, 2).flatten(2)
     partial = listed(mask.kv_num_blocks, mask.kv_indices)
     full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert torch.equal(listed(mask.q_num_blocks, mask.q_indices), partial.T)
+    assert torch.equal(listed(mask.full_q_num_blocks, mask.full_q_indices), full.T)
     assert not (partial & full).any()
     assert (partial | full)[tiles.any(-1)].all()
     assert tiles.all(-1)[full].all()
@@ -60,7 +70,7 @@ def test_tiles_lose_no_pair_and_full_tiles_add_none(seed, size, window):
 def test_compiled_flex_attention_equals_sdpa(window):
     torch.manual_seed(0)
     length, anchors = 512, torch.randint(512, (24,), device="cuda").sort()[0]
-    visible = visible_keys(anchors, 16, length, window)
+    visible = visible_keys(one_document(anchors), 16, length, window)
     inputs = [
         torch.randn(1, heads, rows, 64, device="cuda", requires_grad=True)
         for heads, rows in [(6, 384), (2, 896), (2, 896)]

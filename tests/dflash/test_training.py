@@ -11,14 +11,15 @@ from dflash_reference._data.readers import read_conversations
 from dflash_reference._model.drafter import Drafter, initial_weights
 from dflash_reference._runtime import threads
 from dflash_reference._runtime.channel import Channel
-from dflash_reference._target import Target
+from dflash_reference._training.drafter_worker import share_out
 from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
-from dflash_reference._training.pipeline import Pipeline
+from dflash_reference._training.pipeline import Pipeline, load_targets
 from dflash_reference._training.plan import make_plan
 from dflash_reference._training.replica import Replica
+from dflash_reference._training.taps import TapReader
 from tests.harness import Gate, wait
 
-from .tiny import read_metrics
+from .tiny import read_metrics, write_rows
 
 
 def run(config):
@@ -94,6 +95,7 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(configure, labels):
         {"target_devices": ["cpu"] * 3, "drafter_devices": ["cpu"] * 2},
         {"drafter_devices": ["cpu"] * 4},  # the last batch leaves two threads without a sample
         {"checkpointing": True},
+        {"chunk_slots": 12},
         {"keep_gib": 1},
         {"queue_gib": 2.5e-5, "target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 3},
     ],
@@ -107,23 +109,34 @@ def test_threads_and_memory_settings_do_not_change_the_result(configure, changes
     torch.testing.assert_close(other_weights, weights, atol=5e-5, rtol=0)
 
 
-def test_the_result_depends_on_the_seed_and_not_on_which_thread_is_first(configure, monkeypatch):
+def test_the_result_depends_on_the_seed_and_not_on_which_thread_is_first(
+    configure, monkeypatch, tmp_path
+):
     devices = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2, "batch_size": 2}
+    # Samples of one length, so that the two of a step come from different target threads.
+    rows = [{"question": f"Say {letter}", "answer": letter * 20} for letter in "abcdefgh"]
+    devices["data"] = write_rows(tmp_path / "even.jsonl", rows)
 
     def run_with_leader(leader, seed=0):
         """The leading drafter finishes its sample of each step before the other gets its own."""
         finished = [threading.Event() for _ in range(6)]
-        put = Channel.put
+        put, config = Channel.put, configure(seed=seed, **devices)
+        plan = plan_for(config)
+        led, steps_done = {share_out(plan, step)[leader][0] for step in range(6)}, iter(finished)
 
         def put_late(channel, position, item):
-            if hasattr(item, "taps") and position % 2 != leader:
+            if hasattr(item, "states") and position not in led:
                 wait(finished[position // 2])
             put(channel, position, item)
 
+        def note_progress(*_):
+            if threading.current_thread().name == f"drafter-{leader}":
+                next(steps_done).set()
+
         with monkeypatch.context() as patch:
             patch.setattr(Channel, "put", put_late)
-            after_each_call(patch, Replica, "accumulate", lambda _, at, __: finished[at // 2].set())
-            return run(configure(seed=seed, **devices))
+            after_each_call(patch, Replica, "accumulate", note_progress)
+            return run(config)
 
     first, second = run_with_leader(0), run_with_leader(1)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -135,7 +148,7 @@ def test_kept_hidden_states_spare_the_target(
     configure, monkeypatch, caplog, keep_gib, fewest, most
 ):
     calls = []
-    after_each_call(monkeypatch, Target, "hidden_states", lambda _, ids, __: calls.append(len(ids)))
+    after_each_call(monkeypatch, TapReader, "read", lambda _, ids: calls.extend(map(len, ids)))
     config = configure(steps=None, epochs=3, keep_gib=keep_gib)
     train(config)
     assert fewest <= len(calls) <= most
@@ -146,8 +159,9 @@ def test_kept_hidden_states_spare_the_target(
 
 
 def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(configure):
-    pipeline = Pipeline(plan_for(configure(dtype="bfloat16", drafter_devices=["cpu"] * 2)))
-    head = pipeline._targets[0].ends.head.clone()
+    plan = plan_for(configure(dtype="bfloat16", drafter_devices=["cpu"] * 2))
+    targets = load_targets(plan)
+    pipeline, head = Pipeline(plan, targets), targets[torch.device("cpu")].ends.head.clone()
     masters = pipeline.run(lambda _: None)
     states = [state for part in pipeline._optimizer._optimizers for state in part.state.values()]
     assert len(states) == len(masters)
@@ -155,13 +169,13 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
     for replica in pipeline._replicas:
         assert all(torch.equal(replica.weights[name], masters[name].bfloat16()) for name in masters)
-        assert torch.equal(replica._ends.head, head)
+        assert torch.equal(replica._scorer.ends.head, head)
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "thread"),
     [
-        (Target, "hidden_states", "target-1"),
+        (TapReader, "read", "target-1"),
         (Replica, "accumulate", "drafter-1"),
         (ShardedOptimizer, "step", "drafter-0"),
     ],

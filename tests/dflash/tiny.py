@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
 from dflash_reference._model.drafter import Drafter, initial_weights
+from dflash_reference._model.masks import Blocks
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role[0] }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -69,6 +70,18 @@ TARGETS = {
 }
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_MORE_TARGETS = {
+    "qwen2": lambda: transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**_TEXT)),
+    "qwen3_moe": lambda: transformers.Qwen3MoeForCausalLM(
+        transformers.Qwen3MoeConfig(**_TEXT, **_EXPERTS)
+    ),
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeForCausalLM(
+        transformers.Qwen3_5MoeTextConfig(**_HYBRID, **_EXPERTS, shared_expert_intermediate_size=32)
+    ),
+}
+
+
 def _mamba():
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}
     return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes, initializer_range=0.5))
@@ -87,7 +100,7 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def save_target(kind, folder):
     torch.manual_seed(0)
-    {**TARGETS, "mamba": _mamba}[kind]().save_pretrained(folder)
+    {**TARGETS, **_MORE_TARGETS, "mamba": _mamba}[kind]().save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -106,6 +119,20 @@ def counting_rows(count=12):
 
 def read_metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def distance(found, expected):
+    found, expected = (each.detach().double().cpu() for each in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def one_document(anchors, tokens=None):
+    return Blocks(anchors, torch.zeros_like(anchors), anchors if tokens is None else tokens)
+
+
+def fill_blocks(drafter, taps, anchors, tokens, embedding):
+    """The plain pass over one document: no packing, no chunks, and dense masks."""
+    return drafter(drafter.extend_cache([], taps), one_document(anchors, tokens), embedding)
 
 
 def make_drafter(**changes):

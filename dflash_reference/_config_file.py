@@ -1,0 +1,64 @@
+"""Settings from a TOML file, with a key for each flag of `train`."""
+
+import dataclasses
+import difflib
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ._config import TrainConfig
+from ._errors import InputError
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 2**20
+
+# For each annotation: what to call it, the types that TOML may give, and whether it is a list.
+_KINDS: dict[object, tuple[str, set[type], bool]] = {
+    int | None: ("a whole number", {int}, False),
+    float | None: ("a number", {int, float}, False),
+    bool | None: ("true or false", {bool}, False),
+    Sequence[int] | None: ("a list of whole numbers", {int}, True),
+    Sequence[str] | None: ("a list of strings", {str}, True),
+}
+_TEXT: tuple[str, set[type], bool] = ("a string", {str}, False)
+
+
+def read_config_file(path: str | Path) -> dict[str, Any]:
+    """Keys may have either letter case, and dashes or underscores."""
+    fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainConfig)}
+    fields["format_version"] = int
+    document, settings = _parse(path), {}
+    if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, which needs a newer release")
+    for key, value in document.items():
+        name = key.lower().replace("-", "_")
+        if name not in fields:
+            close = difflib.get_close_matches(name, fields, n=1)
+            hint = f"did you mean {close[0]}?" if close else "train --help lists them"
+            raise InputError(f"{path}: {key!r} is not a setting; {hint}")
+        if name in settings:
+            raise InputError(f"{path}: {name} is set twice")
+        kind, types, is_list = _KINDS.get(fields[name] | None, _TEXT)
+        items = value if isinstance(value, list) else [value]
+        if isinstance(value, list) != is_list or not set(map(type, items)) <= types:
+            raise InputError(f"{path}: {key} must be {kind}, not {value!r}")
+        settings[name] = value
+    settings.pop("format_version", None)
+    return settings
+
+
+def _parse(path: str | Path) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise InputError(f"--config {path} is over 1 MiB, so it is not a file of settings")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read --config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"--config {path} is not UTF-8: save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"--config {path} is not valid TOML: {error}") from None

@@ -1,0 +1,148 @@
+"""A replica's packed, chunked step against plain autograd in fp32, one document at a time."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dflash_reference._data.tokenize import Sample
+from dflash_reference._model.drafter import FrozenEnds
+from dflash_reference._model.loss import Scorer
+from dflash_reference._runtime.compiling import compiler_settings
+from dflash_reference._training.compiled import StepFunctions
+from dflash_reference._training.optimizer import ShardedOptimizer
+from dflash_reference._training.packing import Document, Packer
+from dflash_reference._training.replica import HiddenStates, Replica
+from dflash_reference._training.shapes import Shapes
+
+from .tiny import distance, fill_blocks, make_drafter
+
+VOCABULARY, DECAY = 272, 2.0
+
+
+class Problem:
+    def __init__(self, soft=False):
+        random = np.random.default_rng(0)
+        torch.manual_seed(0)
+        self.drafter, self.soft = make_drafter(sliding_window=40), soft
+        self.ends = FrozenEnds(torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None)
+        self.documents, self.states = [], []
+        for length in (150, 9, 70):
+            ids = random.integers(256, size=length, dtype=np.int32)
+            sample = Sample(ids, np.arange(length) % 11 != 4)
+            self.documents.append(Document(sample, sample.anchor_candidates()[::2]))
+            final = torch.randn(length, 32) if soft else None
+            self.states.append(HiddenStates(torch.randn(length, 64), final))
+
+    def plain(self):
+        drafter, total = copy.deepcopy(self.drafter), 0
+        for (sample, anchors), (taps, final) in zip(self.documents, self.states, strict=True):
+            ids, anchors = torch.tensor(sample.ids).long(), torch.tensor(anchors)
+            hidden = fill_blocks(drafter, taps, anchors, ids[anchors], self.ends.embedding)
+            logits = self.ends.logits(hidden).view(len(anchors), 4, -1)
+            for block, anchor in enumerate(anchors.tolist()):
+                for slot in range(1, min(4, len(ids) - anchor)):
+                    label = ids[anchor + slot]
+                    if self.soft:
+                        label = self.ends.logits(final[anchor + slot - 1]).softmax(-1)
+                    weight = float(sample.supervised[anchor + slot] * np.exp((1 - slot) / DECAY))
+                    total = total + weight * F.cross_entropy(logits[block, slot], label)
+        total.backward()
+        return total.item(), {name: weight.grad for name, weight in drafter.named_parameters()}
+
+    def replica(self, device="cpu", dtype=torch.float32, blocks=32, fixed=True, fp8=False, **how):
+        device = torch.device(device)
+        functions = StepFunctions(on_gpu=device.type == "cuda", **{"compiled": False, **how})
+        scorer = Scorer(self.ends.to(device, dtype), fp8, functions.sweep)
+        shapes = Shapes.up_to(300, blocks, 4, fixed=fixed)
+        weights = self.drafter.state_dict()
+        replica = Replica(self.drafter.config, weights, scorer, functions, shapes, fp8)
+        packer = Packer(shapes, 4, DECAY, None if self.soft else np.arange(VOCABULARY))
+        states = [
+            HiddenStates(*(p.to(dtype) for p in each if p is not None)) for each in self.states
+        ]
+        return replica, lambda: replica.accumulate(packer.pack(self.documents), states)
+
+
+def check_step(tolerance, soft=False, times=2, **settings):
+    problem = Problem(soft)
+    replica, accumulate = problem.replica(**settings)
+    with compiler_settings(threads=1):
+        for _ in range(times):
+            accumulate()
+    loss, gradients = problem.plain()
+    assert replica.loss.item() == pytest.approx(times * loss, rel=tolerance / 10)
+    distances = [distance(replica.gradients[name], times * gradients[name]) for name in gradients]
+    assert max(distances) < tolerance
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"fixed": False, "blocks": 1000},
+        {"fixed": False, "blocks": 7},
+        {},
+        {"soft": True},
+        {"checkpointing": True},
+    ],
+)
+def test_in_float32(settings):
+    check_step(1e-4, **settings)
+
+
+def test_in_bfloat16():
+    check_step(0.1, dtype=torch.bfloat16)
+
+
+def test_in_fp8():
+    check_step(0.35, dtype=torch.bfloat16, fp8=True)
+
+
+def test_no_document_sees_another():
+    problem = Problem()
+    for neighbour in (0, 2):
+        problem.documents[neighbour] = Document(problem.documents[neighbour].sample, np.arange(0))
+    results = []
+    for _ in range(2):
+        replica, accumulate = problem.replica()
+        accumulate()
+        results.append((replica.loss, replica.gradients))
+        for neighbour in (0, 2):
+            problem.states[neighbour].taps.normal_()
+            problem.documents[neighbour].sample.ids[:] += 1
+    assert results[0][0] > 0
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tolerance", "settings"),
+    [
+        (1e-3, {"soft": True, "checkpointing": True}),
+        (1e-3, {"cuda_graphs": True, "times": 4}),
+        (0.1, {"dtype": torch.bfloat16}),
+        (0.35, {"dtype": torch.bfloat16, "fp8": True}),
+    ],
+)
+def test_compiled_on_a_gpu(tolerance, settings):
+    if settings.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    check_step(tolerance, device="cuda:0", compiled=True, **settings)
+
+
+@pytest.mark.gpu
+def test_a_warm_step_never_synchronizes():
+    replica, accumulate = Problem().replica("cuda:0", torch.bfloat16, compiled=True)
+    optimizer = ShardedOptimizer([replica], {k: v.detach() for k, v in replica.weights.items()})
+    losses = []
+    try:
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            with compiler_settings(threads=1):
+                accumulate()
+            losses.append(optimizer.step(0, 1e-3).loss_and_gradient_norm()[0])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses[1] < losses[0]

@@ -1,0 +1,119 @@
+"""The target's pass for training, against transformers' own on one document at a time."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+from dflash_reference import _kernels
+from dflash_reference._runtime.compiling import compiler_settings
+from dflash_reference._target import TargetInfo
+from dflash_reference._training.taps import TapReader, make_fuser
+
+from .tiny import distance
+
+CPU = torch.device("cpu")
+PACKED = ["llama", "qwen2", "qwen3", "qwen3_moe"]
+ONE_BY_ONE = ["qwen3_5", "qwen3_5_nested", "qwen3_5_moe", "mistral_sliding", "gpt2", "mamba"]
+
+
+def documents(*lengths):
+    random = np.random.default_rng(0)
+    return [random.integers(256, size=length, dtype=np.int32) for length in lengths]
+
+
+def check_reader(reader, plain, taps, lengths, tolerance):
+    texts = documents(*lengths)
+    for text, found in zip(texts, reader.read(texts), strict=True):
+        expected = plain.hidden_states(torch.tensor(text).long(), taps)
+        assert max(map(distance, found, expected)) < tolerance
+
+
+@pytest.mark.parametrize("kind", PACKED + ONE_BY_ONE)
+def test_each_document_gets_what_it_would_get_alone(target_folder, kind):
+    target = TargetInfo(target_folder(kind)).load(CPU, torch.float32)
+    taps = [0] if kind == "gpt2" else [2, 0]
+    reader = TapReader(target, taps, with_final=True)
+    assert reader.packs == (kind in PACKED)
+    check_reader(reader, target, taps, (30, 2, 70), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5", "mamba"])
+@pytest.mark.parametrize(("with_final", "layers"), [(False, [0, 1]), (True, [0, 1, 2, 3])])
+def test_no_logits_no_needless_layer_and_no_padding(target_folder, kind, with_final, layers):
+    target, seen = TargetInfo(target_folder(kind)).load(CPU, torch.float32), []
+    for index, layer in enumerate(target.layers):
+        layer.register_forward_pre_hook(lambda _, rows, i=index: seen.append((i, rows[0].shape[1])))
+    target.model.get_output_embeddings().register_forward_hook(lambda *_: seen.append("logits"))
+    TapReader(target, [1, 0], with_final).read(documents(13))
+    assert seen == [(index, 13) for index in layers]
+
+
+def test_a_target_whose_layers_cannot_be_hooked_runs_whole_and_says_so(target_folder, caplog):
+    target = TargetInfo(target_folder("mistral_sliding")).load(CPU, torch.float32)
+    target._layout = target._layout._replace(layers=None)
+    check_reader(TapReader(target, [1], with_final=True), target, [1], (9, 20), 1e-6)
+    assert "runs to its end" in caplog.text
+
+
+def test_rope_that_follows_the_longest_document_is_not_packed(target_folder):
+    info = TargetInfo(target_folder("llama"))
+    info.config.rope_parameters["rope_type"] = "dynamic"
+    assert not info.can_pack(CPU)
+
+
+def test_fused_modules_compile_once_for_all_lengths(target_folder, monkeypatch):
+    graphs, compile_plainly = [], torch.compile
+
+    def count(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile_plainly(function, backend=count))
+    target = TargetInfo(target_folder("qwen3_5")).load(CPU, torch.float32)
+    reader = TapReader(target, [2], with_final=True, fuse=make_fuser())
+    with compiler_settings(threads=1):
+        reader.read(documents(32))  # a length that is also a width
+        warm = len(graphs)
+        check_reader(reader, target, [2], (2, 3, 16, 64, 201), 1e-4)
+    assert len(graphs) == warm >= 3
+
+
+needs_fla = pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs the kernels")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "stand_in"),
+    [("qwen3", False), *(pytest.param("qwen3_5", each, marks=needs_fla) for each in (False, True))],
+)
+def test_packed_on_a_gpu_with_no_synchronization(target_folder, monkeypatch, kind, stand_in):
+    if stand_in:
+        monkeypatch.setattr(_kernels, "_launch_error", lambda _: "no kernel image")
+    info = TargetInfo(target_folder(kind))
+    plain = info.load(CPU, torch.float32)
+    target = info.load(torch.device("cuda", 0), torch.bfloat16)
+    reader = TapReader(target, [2, 0], with_final=True, fuse=make_fuser())
+    assert reader.packs
+    with compiler_settings(threads=1):
+        reader.read(documents(300))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            first, second = (reader.read(documents(length) + documents(70)) for length in (9, 130))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert max(map(distance, first[1], second[1])) < 0.01
+        check_reader(reader, plain, [2, 0], (130, 3, 70), 0.15)
+
+
+@pytest.mark.gpu
+@needs_fla
+def test_the_stand_in_for_a_decoding_step_equals_a_convolution():
+    torch.manual_seed(0)
+    rows, weight = torch.randn(2, 64, 5, device="cuda"), torch.randn(64, 4, device="cuda")
+    state = rows[:, :, :4].contiguous()
+    output = _kernels.STAND_INS["causal_conv1d_update"](rows[:, :, 4:], state, weight, None, "silu")
+    expected = torch.nn.functional.silu((rows[:, :, 1:] * weight).sum(-1, keepdim=True))
+    torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(state, rows[:, :, 1:])
