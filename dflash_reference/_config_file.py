@@ -30,10 +30,12 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainConfig)}
     fields["format_version"] = int
     document, settings = _parse(path), {}
-    if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+    names = {key: key.lower().replace("-", "_") for key in document}
+    version = next((document[key] for key in names if names[key] == "format_version"), None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}, which needs a newer release")
     for key, value in document.items():
-        name = key.lower().replace("-", "_")
+        name = names[key]
         if name not in fields:
             close = difflib.get_close_matches(name, fields, n=1)
             hint = f"did you mean {close[0]}?" if close else "train --help lists them"

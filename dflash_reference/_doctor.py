@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 
-from ._devices import resolve_device
 from ._kernels import CONVOLUTION, FLA, Kernel, inspect_kernels
 
 _PACKAGES = ("torch", "triton", "transformers", FLA, CONVOLUTION)
@@ -42,6 +41,7 @@ class Compiler:
 class Diagnosis:
     versions: dict[str, str | None]
     gpus: list[Gpu]
+    unusable_gpus: int = 0
     torch_cuda: Version | None
     cuda_home: str | None
     home_nvcc: Compiler | None  # which a build uses, if CUDA_HOME is set
@@ -51,11 +51,14 @@ class Diagnosis:
     @property
     def is_healthy(self) -> bool:
         """Without a GPU, the kernels are of no use."""
-        return not self.gpus or all(kernel.is_fast for kernel in self.kernels)
+        is_fast = all(kernel.is_fast for kernel in self.kernels)
+        return not self.unusable_gpus and (is_fast or not self.gpus)
 
 
 def diagnose() -> Diagnosis:
-    devices = [resolve_device(f"cuda:{index}") for index in range(torch.cuda.device_count())]
+    # The count comes from the driver, and can show cards that this torch cannot use.
+    count, usable = torch.cuda.device_count(), torch.cuda.is_available()
+    devices = [torch.device("cuda", index) for index in range(count if usable else 0)]
     cards = map(torch.cuda.get_device_properties, devices)
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     return Diagnosis(
@@ -64,6 +67,7 @@ def diagnose() -> Diagnosis:
         gpus=[
             Gpu(card.name, (card.major, card.minor), card.total_memory / 2**30) for card in cards
         ],
+        unusable_gpus=count - len(devices),
         torch_cuda=_version_in(torch.version.cuda or "", r"(\d+)\.(\d+)"),
         cuda_home=home,
         home_nvcc=_compiler(shutil.which("nvcc", path=Path(home, "bin"))) if home else None,
@@ -79,7 +83,12 @@ def describe(found: Diagnosis) -> str:
     lines += [
         f"cuda:{index}: {gpu.name}, SM {_dotted(gpu.capability)}, {gpu.gib:.0f} GiB"
         for index, gpu in enumerate(found.gpus)
-    ] or ["GPUs: torch sees none"]
+    ] or ["GPUs: torch can use none"]
+    if found.unusable_gpus:
+        lines.append(
+            f"The driver has {found.unusable_gpus}, so it is probably older than torch's CUDA. "
+            "nvidia-smi shows the newest that it runs: update it, or install a torch for that."
+        )
     lines.append(f"torch's CUDA: {_dotted(found.torch_cuda) if found.torch_cuda else 'none'}")
     lines.append(f"nvcc on PATH: {_describe_compiler(found.path_nvcc, found.torch_cuda)}")
     at_home = f"{found.cuda_home}, nvcc: {_describe_compiler(found.home_nvcc, found.torch_cuda)}"
@@ -100,9 +109,11 @@ def _remedies(found: Diagnosis) -> list[str]:
     if found.torch_cuda and found.torch_cuda < needed:
         return [
             f"# These cards need a torch for CUDA {_dotted(needed)} or later",
-            f"{pip} --upgrade torch",
+            f"{pip} --upgrade --force-reinstall torch",
         ]
     commands = []
+    if FLA in states and found.versions.get("triton") is None:
+        commands.append(f"{pip} triton")
     if states.get(FLA) == "missing":
         commands.append(f"{pip} {FLA}")
     elif FLA in states:

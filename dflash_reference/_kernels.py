@@ -76,10 +76,11 @@ class _ByDevice:
 
     original: Any
     on_cuda: Callable[..., Any]
-    elsewhere: Callable[..., Any]
+    reference: Callable[..., Any]
 
     def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (self.on_cuda if first.is_cuda else self.elsewhere)(first, *args, **kwargs)
+        has_kernel = first.is_cuda and kwargs.get("dilation", 1) == 1
+        return (self.on_cuda if has_kernel else self.reference)(first, *args, **kwargs)
 
 
 def inspect_kernels(modeling: ModuleType, devices: list[torch.device]) -> list[Kernel]:

@@ -23,7 +23,7 @@ from ._model.drafter import FrozenEnds
 
 _log = logging.getLogger(__name__)
 
-_CHECKED_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"}
+_CHECKED_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
 
 
 @contextmanager
@@ -58,6 +58,7 @@ class TargetInfo:
                 raise ValueError("it has no tokenizer files")
             model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
+        self._model_type = whole.model_type.removesuffix("_text")
         self.config: Any = whole.get_text_config()
         self.chat = ChatFormat(self.tokenizer)
 
@@ -80,7 +81,7 @@ class TargetInfo:
     @property
     def is_checked(self) -> bool:
         """Whether this is a kind of model whose source the faster paths were checked against."""
-        return self.config.model_type in _CHECKED_MODELS
+        return self._model_type in _CHECKED_MODELS
 
     def _kernels_on(self, devices: Iterable[torch.device]) -> list[Kernel]:
         gpus = _gpus_among(devices)

@@ -101,6 +101,18 @@ def seconds_per_call(work: Callable[[], object], calls: int = 8, warm_ups: int =
     return (time.perf_counter() - start) / calls
 
 
+def host_share(work: Callable[[], object]) -> float:
+    """Processor time over the device's time. Threads that drive several devices share one GIL."""
+    work()
+    synchronize()
+    host, start = time.process_time(), time.perf_counter()
+    for _ in range(2):
+        work()
+    host = time.process_time() - host
+    synchronize()
+    return host / (time.perf_counter() - start)
+
+
 def peak_gib() -> float:
     """Allocated during the last timed calls, with all that was there before them."""
     return torch.cuda.max_memory_allocated() / GIB if ON_GPU else float("nan")

@@ -11,6 +11,7 @@ from common import (
     SIZE,
     SMALL,
     free_memory,
+    host_share,
     peak_gib,
     print_head,
     print_row,
@@ -56,7 +57,7 @@ def compare_steps(ceiling: float, specforge: Path | None) -> None:
     ours = functools.partial(OurStep, SIZE, chunk_slots=_CHUNK)
     settings = {
         "Ours": ours,
-        f"`--chunk-slots {_CHUNK // 4}`": functools.partial(ours, chunk_slots=_CHUNK // 4),
+        f"`--chunk-slots {_CHUNK // 2}`": functools.partial(ours, chunk_slots=_CHUNK // 2),
         "`--fp8 head`": functools.partial(ours, fp8="head"),
         "`--fp8 all`": functools.partial(ours, fp8="all"),
     }
@@ -77,7 +78,8 @@ def compare_steps(ceiling: float, specforge: Path | None) -> None:
         share = f"{flops / seconds / ceiling:.1%}"
         print_row(name, f"{seconds:.3f}", *ratios, share, f"{peak:.1f}", distance)
     with compiler_settings(threads=1):
-        _measure_optimizer(ours())
+        free_memory()
+        _measure_host_and_optimizer(ours())
 
 
 def _measure(make: Callable[[], Step]) -> tuple[float, float, torch.Tensor | None]:
@@ -87,7 +89,8 @@ def _measure(make: Callable[[], Step]) -> tuple[float, float, torch.Tensor | Non
     return seconds, peak, None if gradient is None else gradient.float().cpu()
 
 
-def _measure_optimizer(step: OurStep) -> None:
+def _measure_host_and_optimizer(step: OurStep) -> None:
+    print(f"\nHost's share of a step's time: {host_share(step):.0%}.")
     optimizer = ShardedOptimizer(
         [step.replica], {name: weight.detach() for name, weight in step.replica.weights.items()}
     )
@@ -98,9 +101,7 @@ def _measure_optimizer(step: OurStep) -> None:
 
     seconds_per_call(lambda: (step(), update()), calls=1, warm_ups=1)
     peak = peak_gib()
-    print(
-        f"\nOptimizer, all on one card: {seconds_per_call(update):.3f} s; with it, {peak:.1f} GiB."
-    )
+    print(f"Optimizer, all on one card: {seconds_per_call(update):.3f} s; with it, {peak:.1f} GiB.")
 
 
 def compare_cuda_graphs() -> None:

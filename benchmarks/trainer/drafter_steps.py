@@ -83,7 +83,7 @@ class OurStep(Step):
 
     def __call__(self) -> None:
         pack = self._packer.pack([Document(self.sample, self.draw_anchors())])
-        self.replica.accumulate(pack, [HiddenStates(self.taps)])
+        self.replica.accumulate(pack, [HiddenStates([self.taps])])
 
     def gradient(self) -> Tensor:
         return self.replica.gradients[COMPARED_WEIGHT] / self.replica.loss_weight

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -15,8 +14,11 @@ import torch
 import transformers
 from common import (
     DEVICE,
+    DTYPE,
     ON_GPU,
     SIZE,
+    SMALL,
+    Size,
     as_target,
     free_memory,
     hybrid_target,
@@ -31,130 +33,176 @@ from dflash_reference import TrainConfig
 from dflash_reference._data.readers import read_conversations
 from dflash_reference._runtime.streams import Mark
 from dflash_reference._target import Target
-from dflash_reference._training import pipeline as pipeline_module
+from dflash_reference._training.pipeline import Pipeline
 from dflash_reference._training.plan import Plan, make_plan
 from dflash_reference._training.target_worker import Delivery, target_passes
 
-_STEPS, _BATCH = 8, 2
+
+class _Case(NamedTuple):
+    name: str
+    make_target: Callable[[Path], Target]
+    size: Size
+    steps: int
+    batch_size: int
+    threads: tuple[int, int] = (1, 1)
 
 
-def compare_pipelines(folder: Path) -> None:
-    print_head(
-        f"Pipeline: {_STEPS} steps of {_BATCH} samples, with filling and draining. Seconds",
-        *("Target", "Target alone", "Drafter alone", "Threads", "Share of what they allow"),
-        *("One thread", "One lock", "Peak GiB"),
+def _qwen3(size: Size, device: torch.device, folder: Path, **shape: int) -> Target:
+    drafter = size.drafter
+    config = transformers.Qwen3Config(
+        vocab_size=drafter.vocab_size,
+        hidden_size=drafter.hidden_size,
+        tie_word_embeddings=True,
+        **shape,
     )
-    for name, make in {
-        "Qwen3.6-27B's shape, same card": hybrid_target,
-        "Thin, on the CPU": _thin_target,
-    }.items():
-        free_memory()
-        _compare(name, make(folder), folder)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    return as_target(model.to(device), folder)
 
 
 def _thin_target(folder: Path) -> Target:
     """A second device to overlap with. It has the real width and taps, and almost nothing else."""
-    config = transformers.Qwen3Config(
-        vocab_size=SIZE.drafter.vocab_size,
-        hidden_size=SIZE.drafter.hidden_size,
-        intermediate_size=64,
-        num_hidden_layers=len(SIZE.drafter.target_layer_ids) + 1,
-        num_attention_heads=1,
-        num_key_value_heads=1,
-        head_dim=16,
-        tie_word_embeddings=True,
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    return _qwen3(
+        SIZE, torch.device("cpu"), folder, num_hidden_layers=6, intermediate_size=64, **heads
     )
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return as_target(model.cpu(), folder)
 
 
-def _plan(target: Target, folder: Path) -> Plan:
+def _small_target(folder: Path) -> Target:
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    return _qwen3(SMALL, DEVICE, folder, num_hidden_layers=8, intermediate_size=3072, **heads)
+
+
+CASES = [
+    _Case("Reference, one card", hybrid_target, SIZE, steps=6, batch_size=2),
+    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10, batch_size=1),
+    *[_Case("Small, one card", _small_target, SMALL, 50, batch_size=6, threads=(2, 3))] * ON_GPU,
+]
+
+
+def compare_pipelines(folder: Path) -> None:
+    print_head(
+        "Pipeline: seconds for a short run, with filling and draining",
+        *("Case", "Threads", "Target alone", "Drafter alone", "Pipeline"),
+        *("Share of what they allow", "One thread", "One lock", "Peak GiB"),
+    )
+    for case in CASES:
+        free_memory()
+        _compare(case, case.make_target(folder), folder)
+
+
+def _plan(case: _Case, target: Target, folder: Path) -> Plan:
     """Lengths are spread evenly on a log scale, from a 64th of the longest."""
-    data, random = folder / "data.jsonl", np.random.default_rng(0)
-    lengths = np.geomspace(SIZE.tokens // 64, SIZE.tokens, _STEPS * _BATCH).astype(int)
-    answers = (
-        bytes(random.integers(97, 123, length, dtype=np.uint8)).decode() for length in lengths
-    )
-    data.write_text("".join(json.dumps({"prompt": "?", "answer": text}) + "\n" for text in answers))
-    drafter, deep = SIZE.drafter, len(target.layers) == SIZE.drafter.num_target_layers
+    size, data, random = case.size, folder / "data.jsonl", np.random.default_rng(0)
+    longest = size.tokens - 3  # the prompt and two ends of turn make up the rest
+    lengths = np.geomspace(size.tokens // 64, longest, case.steps * case.batch_size).astype(int)
+    texts = (bytes(random.integers(97, 123, length, dtype=np.uint8)).decode() for length in lengths)
+    data.write_text("".join(json.dumps({"prompt": "?", "answer": text}) + "\n" for text in texts))
+    taps = size.drafter.target_layer_ids
     config = TrainConfig(
         target=folder,
         data=data,
         out=folder,
-        steps=_STEPS,
-        batch_size=_BATCH,
-        target_devices=[str(target.device)],
-        drafter_devices=[str(DEVICE)],
+        steps=case.steps,
+        batch_size=case.batch_size,
+        target_devices=[str(target.device)] * case.threads[0],
+        drafter_devices=[str(DEVICE)] * case.threads[1],
         dtype="bfloat16",
         learning_rate=1e-5,
-        max_length=SIZE.tokens,
-        anchors=SIZE.anchors,
-        block_size=drafter.block_size,
-        taps=drafter.target_layer_ids if deep else range(len(drafter.target_layer_ids)),
+        max_length=size.tokens,
+        anchors=size.anchors,
+        block_size=size.drafter.block_size,
+        taps=taps if max(taps) < len(target.layers) - 1 else range(len(taps)),
         allow_slow_kernels=True,
     )
-    plan = make_plan(config, read_conversations(data, need_answers=True))
-    drafter = dataclasses.replace(drafter, target_layer_ids=plan.drafter.target_layer_ids)
-    return dataclasses.replace(plan, drafter=drafter)
+    return dataclasses.replace(
+        make_plan(config, read_conversations(data, need_answers=True)),
+        drafter=dataclasses.replace(size.drafter, target_layer_ids=tuple(config.taps)),
+    )
 
 
-def _compare(name: str, target: Target, folder: Path) -> None:
-    plan, guard = _plan(target, folder), [contextlib.nullcontext()]
-    compile_plainly = torch.compile
+class _Guard:
+    """What every compiled call runs inside."""
 
-    def compile_guarded(function: Any, **options: Any) -> Callable[..., Any]:
-        compiled = compile_plainly(function, **options)
+    def __init__(self) -> None:
+        self.lock: Any = contextlib.nullcontext()
+        self._compile = torch.compile
+
+    def compile(self, function: Any, **options: Any) -> Callable[..., Any]:
+        compiled = self._compile(function, **options)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with guard[0]:
+            with self.lock:
                 return compiled(*args, **kwargs)
 
         return call
 
+
+def _warm_pipeline(plan: Plan, target: Target, guard: _Guard) -> Pipeline:
     with (
-        mock.patch.object(torch, "compile", compile_guarded),
-        mock.patch.object(pipeline_module, "initial_weights", random_weights),
+        mock.patch.object(torch, "compile", guard.compile),
+        mock.patch("dflash_reference._training.pipeline.initial_weights", random_weights),
     ):
-        pipeline = pipeline_module.Pipeline(plan, {target.device: target})
-    (producer,), (consumer,) = pipeline.target_workers, pipeline.drafter_workers
+        pipeline = Pipeline(plan, {target.device: target})
+    with pipeline.settings():
+        for worker in pipeline.target_workers + pipeline.drafter_workers:
+            worker.warm_up()
+            worker.warm_up = lambda: None
+    return pipeline
+
+
+def _once(work: Callable[[], object]) -> float:
+    return seconds_per_call(work, calls=1, warm_ups=0)
+
+
+def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, float]:
+    """The target alone, the drafter alone, and both by turns."""
+    (producer,), (consumer,), cores = (
+        pipeline.target_workers,
+        pipeline.drafter_workers,
+        torch.get_num_threads(),
+    )
     passes = {position: each for _, each in target_passes(plan) for position in each}
     ready: dict[int, Delivery] = {}
-
-    def target_alone() -> None:
-        for positions in dict.fromkeys(passes.values()):
-            producer.deliver(positions)
 
     def take_or_make(position: int) -> Delivery:
         if position not in ready:
             ready.update(zip(passes[position], producer.deliver(passes[position]), strict=True))
         return ready[position]
 
-    def drafter_alone() -> None:
-        for step in range(_STEPS):
+    def produce() -> None:
+        ready.clear()
+        for position in passes:
+            take_or_make(position)
+
+    def consume() -> None:
+        for step in range(plan.schedule.steps):
             consumer.step(step, take_or_make, Mark(DEVICE))
 
-    def once(work: Callable[[], object]) -> float:
-        return seconds_per_call(work, calls=1, warm_ups=0)
-
     with pipeline.settings():
-        for worker in (producer, consumer):
-            worker.warm_up()
-            worker.warm_up = lambda: None
-        for position in passes:  # pins host memory, which later passes reuse
-            take_or_make(position)
-        drafter_seconds = once(drafter_alone)
+        _once(produce)  # pins host memory, which later passes reuse
+        target, drafter = _once(produce), _once(consume)
         ready.clear()
-        target_seconds, serial = once(target_alone), once(drafter_alone)
-        ready.clear()
-    threaded, peak = once(functools.partial(pipeline.run, lambda _: None)), peak_gib()
-    guard[0] = threading.Lock()
-    locked = once(functools.partial(pipeline.run, lambda _: None))
-    allowed = (sum if ON_GPU and target.device == DEVICE else max)(
-        [target_seconds, drafter_seconds]
+        torch.set_num_threads(cores)  # one thread has them all
+        return target, drafter, _once(consume)
+
+
+def _compare(case: _Case, target: Target, folder: Path) -> None:
+    plan, guard = _plan(case, target, folder), _Guard()
+    single = dataclasses.replace(
+        plan, target_devices=plan.target_devices[:1], drafter_devices=plan.drafter_devices[:1]
     )
+    pipeline = _warm_pipeline(single, target, guard)
+    *stages, serial = _time_in_one_thread(single, pipeline)
+    if case.threads != (1, 1):
+        pipeline = _warm_pipeline(plan, target, guard)
+    threaded, peak = _once(lambda: pipeline.run(lambda _: None)), peak_gib()
+    guard.lock = threading.Lock()
+    locked = _once(lambda: pipeline.run(lambda _: None))
+    allowed = sum(stages) if ON_GPU and target.device == DEVICE else max(stages)
     print_row(
-        name,
-        *(f"{seconds:.2f}" for seconds in (target_seconds, drafter_seconds, threaded)),
+        case.name,
+        "{} and {}".format(*case.threads),
+        *(f"{seconds:.2f}" for seconds in (*stages, threaded)),
         *(f"{allowed / threaded:.1%}", f"{serial:.2f}", f"{locked:.2f}", f"{peak:.1f}"),
     )

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import ON_GPU, SIZE, hybrid_target, print_head, print_row, seconds_per_call
+from common import ON_GPU, SIZE, host_share, hybrid_target, print_head, print_row, seconds_per_call
 
 from dflash_reference import _kernels
 from dflash_reference._runtime.compiling import compiler_settings
@@ -53,6 +53,8 @@ def compare_targets(ceiling: float, folder: Path) -> None:
                 target.info.modeling, "causal_conv1d_fn", _kernels.STAND_INS["causal_conv1d_fn"]
             ):
                 report_ours("Ours, with fla's convolution", 4)
+        share = host_share(functools.partial(reader.read, np.split(ids, 4)))
+    print(f"\nHost's share of a pass's time: {share:.0%}.")
 
 
 def _time(work: Callable[[], object]) -> float:

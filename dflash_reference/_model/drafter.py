@@ -56,6 +56,13 @@ class Drafter(nn.Module):
         drafter.load_state_dict(weights, assign=True)
         return drafter
 
+    @property
+    def context_modules(self) -> list[nn.Module]:
+        """Those that `context` uses."""
+        attention = [layer.self_attn for layer in self.layers]
+        shared = [part for each in attention for part in (each.k_proj, each.v_proj, each.k_norm)]
+        return [self.fc, self.hidden_norm, *shared]
+
     def context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
         """Each layer's keys and values for rows of taps, [S, taps * hidden]."""
         fused, rotation = self.hidden_norm(self.fc(taps)), rotation_at(positions, self.config)

@@ -13,17 +13,16 @@ from .products import GRADIENTS, VALUES, Fp8, fp8_linear, to_fp8
 ROW_MULTIPLE = 8  # of the rows that are scored together; a single row would compile anew
 _MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
 
-Sweep = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Fp8 | None]]
+Sweep = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor | Fp8]]
 
 
 def sweep_logits(
     in_fp8: bool, logits: Tensor, wanted: Tensor | None
-) -> tuple[Tensor, Tensor, Fp8 | None]:
+) -> tuple[Tensor, Tensor, Tensor | Fp8]:
     """All the work on whole rows of logits: it is bound by memory, so it should be one kernel.
 
     Given the target's logits, return the loss, 1, and the difference of the two softmaxes.
     Otherwise return the log-sum-exp, and the softmax's denominator and numerators.
-    That last matrix overwrites `logits`, unless it is wanted in FP8.
     """
     largest = logits.amax(-1, keepdim=True).float()
     matrix = (logits - largest).exp()
@@ -35,8 +34,8 @@ def sweep_logits(
         matrix, denominator = matrix / denominator - wanted, torch.ones_like(denominator)
     if in_fp8:
         return figure, denominator, to_fp8(matrix, GRADIENTS, bound=matrix.new_ones(()))
-    logits.copy_(matrix)
-    return figure, denominator, None
+    # Not in place: Inductor would write a new matrix all the same, and then copy it.
+    return figure, denominator, matrix.to(logits.dtype)
 
 
 class Scorer:
@@ -84,10 +83,11 @@ class Scorer:
     def _sweep_and_project(
         self, logits: Tensor, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        figure, denominator, small = self._sweep(self._fp8_heads is not None, logits, wanted)
-        if small is None or self._fp8_heads is None:
-            return figure, denominator, logits @ self.ends.head
-        return figure, denominator, fp8_linear(small, self._fp8_heads[1], logits.dtype)
+        figure, denominator, matrix = self._sweep(self._fp8_heads is not None, logits, wanted)
+        if isinstance(matrix, Tensor):
+            return figure, denominator, matrix @ self.ends.head
+        assert self._fp8_heads
+        return figure, denominator, fp8_linear(matrix, self._fp8_heads[1], logits.dtype)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._fp8_heads is None:

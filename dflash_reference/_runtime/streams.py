@@ -12,6 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Torch rounds pinned memory up to powers of two, and keeps each size's peak for good. Pieces of one
+# size serve samples of any length.
+_PIECE_BYTES = 2**24
+
 
 class Mark:
     """A point in the work that this thread has given to a device's current stream."""
@@ -94,15 +98,17 @@ class SideStream:
             whole.record_stream(torch.cuda.current_stream(self.device))
         return whole
 
-    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Mark]:
-        """Host copies of what is being computed, and the point from which they are valid."""
+    def download(self, matrices: list[Tensor]) -> tuple[list[list[Tensor]], Mark]:
+        """Host copies, in pieces, of what is being computed, and the point when they are valid."""
         computed = Mark(self.device)
         with self.current():
             computed.hold(self.device)
-            copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-            if self._stream:
-                for tensor in tensors:
-                    tensor.record_stream(self._stream)
+            copies = []
+            for matrix in matrices:
+                pieces = matrix.split(max(_PIECE_BYTES // matrix[0].nbytes, 1))
+                copies.append([piece.to("cpu", non_blocking=True, copy=True) for piece in pieces])
+                if self._stream:
+                    matrix.record_stream(self._stream)
             return copies, Mark(self.device)
 
     def join(self) -> None:

@@ -5,6 +5,7 @@ waits at a full queue counts as fast, however few tokens it delivered meanwhile.
 """
 
 import collections
+import math
 import statistics
 from typing import Any
 
@@ -54,9 +55,12 @@ class Balance:
             return None
         devices = self._targets + self._drafters
 
+        def samples_each(drafters: int) -> int:
+            return math.ceil(self._batch_size / drafters)
+
         def seconds(drafters: int) -> float:
-            targets = devices - drafters
-            return max(target * self._targets / targets, drafter * self._drafters / drafters)
+            target_then = target * self._targets / (devices - drafters)
+            return max(target_then, drafter * samples_each(drafters) / samples_each(self._drafters))
 
         best = min(range(1, min(devices - 1, self._batch_size) + 1), key=seconds)
         gains = seconds(self._drafters) >= _WORTH_SUGGESTING * seconds(best)

@@ -88,7 +88,7 @@ class DrafterWorker:
             anchors = np.linspace(0, length - 2, blocks).astype(np.intp)
             row = torch.ones(1, width, dtype=plan.drafter_dtype)
             taps = row.repeat(length, len(plan.drafter.target_layer_ids))
-            states = HiddenStates(taps, row.repeat(length, 1) if soft else None)
+            states = HiddenStates([taps], [row.repeat(length, 1)] if soft else ())
             self._replica.accumulate(self._packer.pack([Document(sample, anchors)]), [states])
         self._replica.reset()
         Mark(self._replica.device).wait()

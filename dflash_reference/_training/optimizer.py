@@ -1,7 +1,9 @@
 """AdamW over data-parallel replicas, with the fp32 master weights and state split among them."""
 
+import contextlib
 import math
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,6 +61,8 @@ class ShardedOptimizer:
             torch.optim.AdamW([{"params": list(shard.values())}], weight_decay=0.0, fused=True)
             for shard in self._shards
         ]
+        self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
+        self._updated = [Mark(replica.device) for replica in replicas]
         # Each rank's sum of squared gradients and its loss, on its own device.
         self._partial_sums = [torch.zeros(2) for _ in replicas]
         devices = list(dict.fromkeys(replica.device for replica in replicas))
@@ -77,7 +81,7 @@ class ShardedOptimizer:
         gradients = [own.gradients[name] for name in shard]
         self._barrier.wait()  # every replica has queued its whole backward pass
         loss_weight = math.fsum(replica.loss_weight for replica in self._replicas)
-        self._add_others_gradients(rank)
+        start = self._add_others_gradients(rank)
         norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
         self._partial_sums[rank] = torch.stack(
             [torch.stack(norms).double().square().sum(), own.loss]
@@ -85,7 +89,6 @@ class ShardedOptimizer:
 
         self._barrier.wait()  # work queued from here on follows every reader of the gradients
         squares, loss = torch.stack([sums.to(own.device) for sums in self._partial_sums]).sum(0)
-        start = Mark(own.device)
         norm = squares.sqrt() / loss_weight
         if gradients:
             scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / loss_weight
@@ -96,25 +99,46 @@ class ShardedOptimizer:
         self._optimizers[rank].step()
         for name, master in shard.items():
             own.weights[name].copy_(master)
-            for other in self._replicas:
-                if other is not own:
-                    other.weights[name].copy_(own.weights[name])
         own.reset()
         figures = torch.stack([loss / loss_weight, norm]).to("cpu", non_blocking=True)
-        update = Update(figures, learning_rate, Span(start, Mark(own.device)))
+        self._updated[rank] = Mark(own.device)
 
-        self._barrier.wait()  # every replica's new weights are queued
-        return update
+        self._barrier.wait()  # every shard's update is queued
+        self._fetch_others_weights(rank)
+        return Update(figures, learning_rate, Span(start, self._updated[rank]))
 
-    def _add_others_gradients(self, rank: int) -> None:
-        """Each tensor is fetched once it is complete, while earlier layers' backward runs."""
-        own, streams = self._replicas[rank], self._side_streams[rank]
+    def _add_others_gradients(self, rank: int) -> Mark:
+        """Fetch each once it is complete, beside the backward of earlier layers.
+
+        Return the point where all replicas have finished their backward.
+        """
+        own = self._replicas[rank]
         for name in filter(self._shards[rank].__contains__, own.written):
             for other in self._replicas:
                 if other is not own:
-                    # Torch runs a copy on the source's current stream, in step with the other's.
-                    with streams[other.device].current(), streams[own.device].current():
-                        own.written[name].hold(own.device)
-                        other.written[name].hold(own.device)
+                    with self._beside(rank, other, own.written[name], other.written[name]):
                         own.gradients[name] += other.gradients[name].to(own.device)
-        streams[own.device].join()
+        for replica in self._replicas:
+            next(reversed(replica.written.values())).hold(own.device)
+        finished = Mark(own.device)
+        self._side_streams[rank][own.device].join()
+        return finished
+
+    def _fetch_others_weights(self, rank: int) -> None:
+        """In the order of use, which is the reverse of backward's, beside the next forward."""
+        own = self._replicas[rank]
+        for name in reversed(own.written):
+            if (owner := self._owners[name]) != rank:
+                other = self._replicas[owner]
+                with self._beside(rank, other, self._updated[rank], self._updated[owner]):
+                    own.weights[name].copy_(other.weights[name])
+                    own.arrivals[name] = Mark(own.device)
+
+    @contextlib.contextmanager
+    def _beside(self, rank: int, source: Replica, *after: Mark) -> Iterator[None]:
+        """Torch runs a copy on the source's current stream, in step with the destination's."""
+        streams, device = self._side_streams[rank], self._replicas[rank].device
+        with streams[source.device].current(), streams[device].current():
+            for mark in after:
+                mark.hold(device)
+            yield

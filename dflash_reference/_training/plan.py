@@ -44,7 +44,7 @@ class _Recipe:
 
 # The GPU recipe is the DFlash paper's; its batch divides evenly among 1, 2, 3, 4 or 6 threads.
 RECIPES = {
-    "cuda": _Recipe(5, 5, 16, 512, 3072, 12, 6, 6e-4, chunk_slots=8192, target_tokens=8192),
+    "cuda": _Recipe(5, 5, 16, 512, 3072, 12, 6, 6e-4, chunk_slots=16384, target_tokens=16384),
     "cpu": _Recipe(1, 3, 4, 32, 1024, 4, 1, 1e-3, chunk_slots=512, target_tokens=0),
 }
 

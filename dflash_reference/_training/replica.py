@@ -22,10 +22,10 @@ from .shapes import Shapes
 
 
 class HiddenStates(NamedTuple):
-    """One sample's, in host memory."""
+    """One sample's, in host memory. Each matrix comes in pieces of whole rows."""
 
-    taps: Tensor  # [S, taps * hidden]
-    final: Tensor | None = None  # [S, hidden], for soft labels
+    taps: Sequence[Tensor]  # [S, taps * hidden]
+    final: Sequence[Tensor] = ()  # [S, hidden], for soft labels
 
 
 class Replica:
@@ -54,6 +54,8 @@ class Replica:
         self.loss_weight = 0.0
         # Where each gradient was last written, in that order.
         self.written = dict.fromkeys(self.weights, Mark(self.device))
+        # New weights that are still on their way from another replica.
+        self.arrivals: dict[str, Mark] = {}
         for name, module in self._drafter.named_modules():
             if isinstance(module, Projection):
                 module.in_fp8 = fp8_layers and ".mlp." in name
@@ -63,8 +65,8 @@ class Replica:
     def accumulate(self, pack: Pack, states: Sequence[HiddenStates]) -> Span:
         """Add the pack's loss and gradients. `states` are its documents'."""
         upload, drafter = self._uploads.upload, self._drafter
-        taps = upload([each.taps for each in states], len(pack.positions))
-        finals = [each.final for each in states if each.final is not None]
+        taps = upload([piece for each in states for piece in each.taps], len(pack.positions))
+        finals = [piece for each in states for piece in each.final]
         final = upload(finals) if finals else None
         positions = upload([pack.positions])
         chunks = [chunk.map(lambda field: upload([field])) for chunk in pack.chunks]
@@ -72,6 +74,7 @@ class Replica:
 
         start = Mark(self.device)
         rows = self._shapes.context_rows[0] if self._shapes.fixed else len(taps)
+        self._await_weights(drafter.context_modules)
         context = self._functions.context(drafter, taps, positions, rows)
         totals = [
             [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
@@ -79,13 +82,11 @@ class Replica:
         for chunk in chunks:
             self._pacer.before_piece()
             self._add_chunk(chunk, context, totals, final)
-        attention = [layer.self_attn for layer in drafter.layers]
         self._backward(
             [part for pair in context for part in pair],
             [part.to(taps.dtype) for pair in totals for part in pair],
             [],
-            [drafter.fc, drafter.hidden_norm]
-            + [module for each in attention for module in (each.k_proj, each.v_proj, each.k_norm)],
+            drafter.context_modules,
         )
         self.loss_weight += pack.loss_weight
         return Span(start, Mark(self.device))
@@ -107,6 +108,7 @@ class Replica:
         for layer, keys_values, mask, total in zip(
             drafter.layers, context, masks, totals, strict=True
         ):
+            self._await_weights([layer])
             inputs = [tensor.detach().requires_grad_() for tensor in (slots, *keys_values)]
             slots = self._functions.layer(layer, inputs[0], rotation, tuple(inputs[1:]), mask)
             passes.append((layer, inputs, slots, total))
@@ -119,6 +121,7 @@ class Replica:
 
     def _score(self, slots: Tensor, chunk: Chunk, final: Tensor | None) -> Tensor:
         """Add the chunk's loss, and return its gradient by the last layer's output."""
+        self._await_weights([self._drafter.norm])
         scored = slots.detach().index_select(0, chunk.rows).requires_grad_()
         hidden = self._drafter.norm(scored)
         labels = chunk.labels if final is None else final.index_select(0, chunk.labels)
@@ -143,6 +146,12 @@ class Replica:
         self._note_written([self._names[weight] for weight in weights])
         return results[: len(inputs)]
 
+    def _await_weights(self, modules: list[nn.Module]) -> None:
+        for module in modules if self.arrivals else ():
+            for weight in module.parameters():
+                if arrival := self.arrivals.pop(self._names[weight], None):
+                    arrival.hold(self.device)
+
     def _note_written(self, names: list[str]) -> None:
         for name in names:
             del self.written[name]
@@ -150,5 +159,5 @@ class Replica:
 
     def reset(self) -> None:
         torch._foreach_zero_([self.loss, *self.gradients.values()])
-        self._note_written(list(self.weights))
+        self._note_written(list(self.written))
         self.loss_weight = 0.0

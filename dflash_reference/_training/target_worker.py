@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .._devices import make_current
 from .._runtime.channel import Channel
@@ -96,8 +97,8 @@ class TargetWorker:
             deliveries.append(Delivery(HiddenStates(*copies), arrival, work))
             if index in self._kept:
                 arrival.wait()
-                # Not in pinned memory, which is scarce and comes in powers of two.
-                self._kept[index] = HiddenStates(*(copy.clone() for copy in copies))
+                # Not in pinned memory, which is scarce.
+                self._kept[index] = HiddenStates(*([torch.cat(pieces)] for pieces in copies))
         return deliveries
 
 

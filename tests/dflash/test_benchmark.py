@@ -10,4 +10,4 @@ def test_the_benchmark_runs_and_its_steps_agree():
     assert result.returncode == 0, result.stderr
     rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("| Ours |")]
     assert float(rows[0][-2]) < 0.05  # the gradient's distance from the plain step's
-    assert "Thin, on the CPU" in result.stdout
+    assert "Thin target on the CPU" in result.stdout

@@ -97,6 +97,13 @@ def test_gpu_threads_match_one_cpu_thread(configure_varied, tmp_path, changes):
     assert result.identical == 1.0
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_threads_on_two_gpus_match_one_cpu_thread(configure_varied, tmp_path):
+    devices = {"target_devices": ["cuda:1", "cuda:0"], "drafter_devices": ["cuda:0", "cuda:1"]}
+    check_matches_one_eager_cpu_thread(configure_varied, tmp_path, 1e-3, dtype="float32", **devices)
+
+
 def train_beside_a_parked_compile(config, with_library):
     """Drafter 0 warms up one shape, and is held in its trace of the next.
 

@@ -61,7 +61,7 @@ def test_a_bom_line_ends_and_the_spelling_of_keys_do_not_matter(tmp_path):
         (b"target = [1]", "must be a string"),
         (b"steps: 1", "not valid TOML.*line 1"),
         ("steps = 1".encode("utf-16"), "not UTF-8"),
-        (b"format_version = 2\nfrom_the_future = 1", "newer release"),
+        (b"from_the_future = 1\nFormat-Version = 2", "newer release"),
         pytest.param(b" " * 2**21, "over 1 MiB", id="huge"),
         (None, "cannot read"),
     ],

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -105,7 +106,7 @@ def sm_120(**changes):
             ["12.4 (/old/bin/nvcc), which cannot build", "export CUDA_HOME='/opt/cuda 13'"],
             "conda",
         ),
-        ({"path_nvcc": None}, ["nvcc on PATH: none", "cuda-toolkit=13.0"], "--upgrade torch"),
+        ({"path_nvcc": None}, ["nvcc on PATH: none", "cuda-toolkit=13.0"], "reinstall torch"),
         ({"torch_cuda": (12, 6)}, ["torch for CUDA 12.8 or later"], "FORCE_BUILD"),
         ({"kernels": []}, ["CUDA_HOME: not set"], "To fix it"),
     ],
@@ -123,6 +124,19 @@ def test_the_doctor_fails_only_if_a_gpu_would_run_slow_code(monkeypatch):
         monkeypatch.setattr("dflash_reference._doctor.diagnose", lambda found=found: found)
         statuses.append(_cli.run(["doctor"]))
     assert statuses == [0, 1, 0]
+
+
+def test_the_doctor_names_a_driver_that_is_too_old(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert _cli.run(["doctor"]) == 1
+    assert "The driver has 8, so it is probably older" in capsys.readouterr().out
+
+
+def test_a_dilated_convolution_is_left_to_the_reference_code():
+    route = _kernels._ByDevice(None, lambda *_, **__: "kernel", lambda *_, **__: "reference")
+    rows = types.SimpleNamespace(is_cuda=True)
+    assert [route(rows), route(rows, dilation=3)] == ["kernel", "reference"]
 
 
 def test_the_doctor_reports_this_machine(capsys, monkeypatch, tmp_path):

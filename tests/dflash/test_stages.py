@@ -34,7 +34,8 @@ def test_one_long_sample_gets_a_drafter_thread_to_itself(configure, tmp_path):
 
 
 @pytest.mark.parametrize("keep_gib", [0, 1])
-def test_packed_target_passes_change_nothing(configure, keep_gib):
+def test_packed_target_passes_change_nothing(configure, monkeypatch, keep_gib):
+    monkeypatch.setattr(streams, "_PIECE_BYTES", 4096)
     plan = plan_for(configure(steps=8, target_devices=["cpu"] * 2, keep_gib=keep_gib))
     packed = dataclasses.replace(plan, target_tokens=200)
     passes = list(target_passes(packed))
@@ -64,10 +65,12 @@ def test_a_stage_is_judged_by_its_work_and_not_by_what_the_queue_let_through(
     after_each_call(monkeypatch, Replica, "_add_chunk", lambda *_: advance(drafter_cost))
     devices = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2}
     steps = []
-    train(configure(chunk_slots=32, queue_gib=2.5e-5, **devices), on_step=steps.append)
+    train(
+        configure(batch_size=6, chunk_slots=32, queue_gib=2.5e-5, **devices), on_step=steps.append
+    )
     for step in steps:
-        assert step.target_tokens_per_second == pytest.approx(step.tokens / (2 * target_cost))
-        assert step.drafter_tokens_per_second == pytest.approx(step.tokens / (2 * drafter_cost))
+        assert step.target_tokens_per_second == pytest.approx(step.tokens / (3 * target_cost))
+        assert step.drafter_tokens_per_second == pytest.approx(step.tokens / (3 * drafter_cost))
         assert (step.bottleneck, step.suggested_split) == (bottleneck, split)
 
 
@@ -79,7 +82,7 @@ def test_waiting_is_the_rest_of_the_step():
         "target_wait_seconds": 3.0,
         "drafter_wait_seconds": 1.0,
         "bottleneck": "drafter",
-        "suggested_split": (3, 5),
+        "suggested_split": (2, 6),
     }
 
 
@@ -88,6 +91,7 @@ def test_waiting_is_the_rest_of_the_step():
     [
         (GPUS[:5], GPUS[5:], 12, 5.0),  # balanced
         (GPUS[:5], GPUS[5:], 3, 1.0),  # a fourth drafter would have no sample
+        (GPUS[:4], GPUS[4:], 12, 2.4),  # of five drafters, some would still take three samples
         (GPUS[:1] * 2, GPUS[:1] * 2, 12, 0.1),  # one card
         ([torch.device("cpu")] * 2, GPUS[:2], 12, 0.1),
     ],
@@ -116,7 +120,7 @@ def test_the_display_names_both_stages_and_the_bottleneck(capsys):
         )
     assert capsys.readouterr().err.endswith(
         "target 1,000 tokens/s, waits 75%  drafter 250 tokens/s, waits 25%  bottleneck: drafter"
-        "  try 3 target and 5 drafter devices\n"
+        "  try 2 target and 6 drafter devices\n"
     )
 
 

@@ -17,6 +17,7 @@ from dflash_reference._training.packing import Document, Packer
 from dflash_reference._training.replica import HiddenStates, Replica
 from dflash_reference._training.shapes import Shapes
 
+from .test_training import after_each_call
 from .tiny import distance, fill_blocks, make_drafter
 
 VOCABULARY, DECAY = 272, 2.0
@@ -34,7 +35,7 @@ class Problem:
             sample = Sample(ids, np.arange(length) % 11 != 4)
             self.documents.append(Document(sample, sample.anchor_candidates()[::2]))
             final = torch.randn(length, 32) if soft else None
-            self.states.append(HiddenStates(torch.randn(length, 64), final))
+            self.states.append((torch.randn(length, 64), final))
 
     def plain(self):
         drafter, total = copy.deepcopy(self.drafter), 0
@@ -61,7 +62,8 @@ class Problem:
         replica = Replica(self.drafter.config, weights, scorer, functions, shapes, fp8)
         packer = Packer(shapes, 4, DECAY, None if self.soft else np.arange(VOCABULARY))
         states = [
-            HiddenStates(*(p.to(dtype) for p in each if p is not None)) for each in self.states
+            HiddenStates(*(p.to(dtype).split(50) for p in each if p is not None))
+            for each in self.states
         ]
         return replica, lambda: replica.accumulate(packer.pack(self.documents), states)
 
@@ -110,7 +112,7 @@ def test_no_document_sees_another():
         accumulate()
         results.append((replica.loss, replica.gradients))
         for neighbour in (0, 2):
-            problem.states[neighbour].taps.normal_()
+            problem.states[neighbour][0].normal_()
             problem.documents[neighbour].sample.ids[:] += 1
     assert results[0][0] > 0
     torch.testing.assert_close(*results, atol=0, rtol=0)
@@ -121,7 +123,6 @@ def test_no_document_sees_another():
     ("tolerance", "settings"),
     [
         (1e-3, {"soft": True, "checkpointing": True}),
-        (1e-3, {"cuda_graphs": True, "times": 4}),
         (0.1, {"dtype": torch.bfloat16}),
         (0.35, {"dtype": torch.bfloat16, "fp8": True}),
     ],
@@ -130,6 +131,28 @@ def test_compiled_on_a_gpu(tolerance, settings):
     if settings.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8")
     check_step(tolerance, device="cuda:0", compiled=True, **settings)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_are_replayed_wherever_the_inputs_lie(monkeypatch):
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    recordings, clutter = [], []
+    after_each_call(
+        monkeypatch,
+        CUDAGraphTreeManager,
+        "record_function",
+        lambda *_: recordings.append(len(clutter)),
+    )
+    after_each_call(
+        monkeypatch,
+        Replica,
+        "accumulate",
+        lambda *_: clutter.append([torch.empty(2**size, device="cuda") for size in range(16)]),
+    )
+    check_step(1e-3, device="cuda:0", compiled=True, cuda_graphs=True, times=6)
+    assert recordings
+    assert max(recordings) < 2
 
 
 @pytest.mark.gpu
