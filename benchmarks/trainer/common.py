@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
 from dflash_reference._model.drafter import Drafter
+from dflash_reference._runtime.streams import Mark
 from dflash_reference._target import Target, TargetInfo
 
 GIB = 2**30
@@ -102,13 +104,20 @@ def seconds_per_call(work: Callable[[], object], calls: int = 8, warm_ups: int =
 
 
 def host_share(work: Callable[[], object]) -> float:
-    """Processor time over the device's time. Threads that drive several devices share one GIL."""
+    """The share of the time that goes into launching work. All threads' shares need one GIL."""
+    wait, waits = Mark.wait, []
+
+    def timed_wait(mark: Mark) -> None:
+        before = time.perf_counter()
+        wait(mark)
+        waits.append(time.perf_counter() - before)
+
     work()
     synchronize()
-    host, start = time.process_time(), time.perf_counter()
-    for _ in range(2):
+    start = time.perf_counter()
+    with mock.patch.object(Mark, "wait", timed_wait):
         work()
-    host = time.process_time() - host
+    host = time.perf_counter() - start - sum(waits)
     synchronize()
     return host / (time.perf_counter() - start)
 

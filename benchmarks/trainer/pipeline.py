@@ -127,9 +127,12 @@ class _Guard:
     def __init__(self) -> None:
         self.lock: Any = contextlib.nullcontext()
         self._compile = torch.compile
+        self._compiled: dict[str, Any] = {}  # a case's second pipeline reuses the first's
 
     def compile(self, function: Any, **options: Any) -> Callable[..., Any]:
-        compiled = self._compile(function, **options)
+        compiled = self._compiled.setdefault(
+            function.__qualname__, self._compile(function, **options)
+        )
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self.lock:

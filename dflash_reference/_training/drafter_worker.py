@@ -8,6 +8,7 @@ import torch
 
 from .._data.tokenize import Sample
 from .._devices import make_current
+from .._model.masks import TILE
 from .._runtime.channel import Channel
 from .._runtime.streams import Mark, Span
 from .._runtime.trace import Trace
@@ -78,7 +79,11 @@ class DrafterWorker:
         make_current(self._replica.device)
         if not shapes.fixed or not plan.schedule.steps:
             return
-        width, soft = plan.drafter.hidden_size, plan.config.labels == "target"
+        final = torch.ones(TILE, plan.drafter.hidden_size, dtype=plan.drafter_dtype)
+        taps, soft = (
+            final.repeat(1, len(plan.drafter.target_layer_ids)),
+            plan.config.labels == "target",
+        )
         first = plan.samples[0]
         token = first.ids[first.anchor_candidates()[0]]  # which every kind of head has a row for
         for rung in range(max(len(shapes.context_rows), len(shapes.chunk_blocks))):
@@ -86,9 +91,9 @@ class DrafterWorker:
             blocks = shapes.chunk_blocks[rung % len(shapes.chunk_blocks)]
             sample = Sample(np.full(length, token), np.ones(length, dtype=bool))
             anchors = np.linspace(0, length - 2, blocks).astype(np.intp)
-            row = torch.ones(1, width, dtype=plan.drafter_dtype)
-            taps = row.repeat(length, len(plan.drafter.target_layer_ids))
-            states = HiddenStates([taps], [row.repeat(length, 1)] if soft else ())
+            states = HiddenStates(
+                [taps] * (length // TILE), [final] * (length // TILE) if soft else ()
+            )
             self._replica.accumulate(self._packer.pack([Document(sample, anchors)]), [states])
         self._replica.reset()
         Mark(self._replica.device).wait()

@@ -43,10 +43,10 @@ class Pipeline:
         )
         fuse, kept = make_fuser() if self._compiles_target else None, choose_kept(plan)
         taps, soft = plan.drafter.target_layer_ids, config.labels == "target"
-        self.target_workers = [
-            TargetWorker(plan, rank, TapReader(targets[device], taps, soft, fuse), kept)
-            for rank, device in enumerate(plan.target_devices)
-        ]
+        readers = [TapReader(targets[device], taps, soft, fuse) for device in plan.target_devices]
+        if shortcoming := readers[0].shortcoming:
+            _log.warning("The target is slow: %s. --keep-gib spares it later epochs.", shortcoming)
+        self.target_workers = [TargetWorker(plan, *ranked, kept) for ranked in enumerate(readers)]
 
         ends, head_row_of_token = _training_head(plan, targets[plan.target_devices[0]].ends)
         weights = initial_weights(plan.drafter, config.seed)

@@ -40,7 +40,7 @@ class Replica:
     ) -> None:
         self._scorer, self._functions, self._shapes = scorer, functions, shapes
         self.device, dtype = scorer.ends.head.device, scorer.ends.head.dtype
-        self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=2)
+        self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=6)
         own = {name: weight.to(self.device, dtype, copy=True) for name, weight in weights.items()}
         self._drafter = Drafter.with_weights(config, own)
         self.weights = dict(self._drafter.named_parameters())
@@ -80,7 +80,6 @@ class Replica:
             [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
         ]
         for chunk in chunks:
-            self._pacer.before_piece()
             self._add_chunk(chunk, context, totals, final)
         self._backward(
             [part for pair in context for part in pair],
@@ -108,14 +107,17 @@ class Replica:
         for layer, keys_values, mask, total in zip(
             drafter.layers, context, masks, totals, strict=True
         ):
+            self._pacer.before_piece()
             self._await_weights([layer])
             inputs = [tensor.detach().requires_grad_() for tensor in (slots, *keys_values)]
             slots = self._functions.layer(layer, inputs[0], rotation, tuple(inputs[1:]), mask)
             passes.append((layer, inputs, slots, total))
 
         gradient = self._score(slots, chunk, final)
-        while passes:  # layer by layer, so that finished gradients can leave for other devices
-            layer, inputs, slots, total = passes.pop()
+        # Layer by layer, so that finished gradients can leave for other devices. `passes` stays
+        # whole: a replay frees outputs later than a recording, and CUDA graphs would record anew.
+        for layer, inputs, slots, total in reversed(passes):
+            self._pacer.before_piece()
             gradient, *by_context = self._backward([slots], [gradient], inputs, [layer])
             torch._foreach_add_(total, by_context)
 

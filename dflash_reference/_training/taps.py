@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,8 +15,6 @@ from torch import Tensor
 from .._runtime.compiling import compile_copy
 from .._runtime.streams import Pacer, SideStream
 from .._target import Target
-
-_log = logging.getLogger(__name__)
 
 _PACKED_ATTENTION = "within_documents"  # transformers looks for a kernel if a name has "flash"
 _FLA_CHUNK = 64
@@ -55,11 +52,19 @@ class TapReader:
                     forward = functools.partial(fuse(type(module).forward), module)
                     module.forward = functools.partial(_for_any_rows, forward)
         if self._target.layers is None:
-            _log.warning("The target's layers cannot be found, so it runs to its end every time.")
             return
         for index, layer in enumerate(self._target.layers):
             layer.register_forward_hook(functools.partial(self._after_layer, index))
         model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+
+    @property
+    def shortcoming(self) -> str | None:
+        """What makes this target slower than it could be."""
+        if self._target.layers is None:
+            return "its layers cannot be hooked, so it runs to its end every time"
+        if self.device.type == "cuda" and not self.packs:
+            return "it takes one sample at a time, which leaves a GPU idle on short ones"
+        return None
 
     @torch.inference_mode()  # which also keeps out of a cache of fla's that threads would race for
     def read(

@@ -98,7 +98,7 @@ class TargetWorker:
             if index in self._kept:
                 arrival.wait()
                 # Not in pinned memory, which is scarce.
-                self._kept[index] = HiddenStates(*([torch.cat(pieces)] for pieces in copies))
+                self._kept[index] = HiddenStates(*(list(map(torch.clone, each)) for each in copies))
         return deliveries
 
 

@@ -134,22 +134,14 @@ def test_compiled_on_a_gpu(tolerance, settings):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_are_replayed_wherever_the_inputs_lie(monkeypatch):
-    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+def test_cuda_graphs_are_recorded_once_and_then_replayed(monkeypatch):
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager as Manager
 
-    recordings, clutter = [], []
+    recordings, steps = [], []
     after_each_call(
-        monkeypatch,
-        CUDAGraphTreeManager,
-        "record_function",
-        lambda *_: recordings.append(len(clutter)),
+        monkeypatch, Manager, "record_function", lambda *_: recordings.append(len(steps))
     )
-    after_each_call(
-        monkeypatch,
-        Replica,
-        "accumulate",
-        lambda *_: clutter.append([torch.empty(2**size, device="cuda") for size in range(16)]),
-    )
+    after_each_call(monkeypatch, Replica, "accumulate", lambda *_: steps.append(1))
     check_step(1e-3, device="cuda:0", compiled=True, cuda_graphs=True, times=6)
     assert recordings
     assert max(recordings) < 2

@@ -50,11 +50,12 @@ def test_no_logits_no_needless_layer_and_no_padding(target_folder, kind, with_fi
     assert seen == [(index, 13) for index in layers]
 
 
-def test_a_target_whose_layers_cannot_be_hooked_runs_whole_and_says_so(target_folder, caplog):
-    target = TargetInfo(target_folder("mistral_sliding")).load(CPU, torch.float32)
+def test_a_target_whose_layers_cannot_be_hooked_runs_whole_and_says_so(target_folder):
+    target = TargetInfo(target_folder("llama")).load(CPU, torch.float32)
     target._layout = target._layout._replace(layers=None)
-    check_reader(TapReader(target, [1], with_final=True), target, [1], (9, 20), 1e-6)
-    assert "runs to its end" in caplog.text
+    reader = TapReader(target, [1], with_final=True)
+    check_reader(reader, target, [1], (9, 20), 1e-6)
+    assert "runs to its end" in reader.shortcoming
 
 
 def test_rope_that_follows_the_longest_document_is_not_packed(target_folder):
