@@ -18,7 +18,7 @@ import target
 import torch_threadsafe_compile
 from dflash_reference._doctor import describe, diagnose
 
-_PARTS = ("drafter", "target", "pipeline", "graphs", "fp8")
+_PARTS = ("drafter", "target", "graphs", "fp8", "pipeline")
 
 
 def main() -> None:

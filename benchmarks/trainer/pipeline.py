@@ -75,8 +75,8 @@ def _small_target(folder: Path) -> Target:
 
 CASES = [
     _Case("Reference, one card", hybrid_target, SIZE, steps=6, batch_size=2),
-    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10, batch_size=1),
     *[_Case("Small, one card", _small_target, SMALL, 50, batch_size=6, threads=(2, 3))] * ON_GPU,
+    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10, batch_size=1),
 ]
 
 
@@ -160,11 +160,8 @@ def _once(work: Callable[[], object]) -> float:
 
 def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, float]:
     """The target alone, the drafter alone, and both by turns."""
-    (producer,), (consumer,), cores = (
-        pipeline.target_workers,
-        pipeline.drafter_workers,
-        torch.get_num_threads(),
-    )
+    (producer,), (consumer,) = pipeline.target_workers, pipeline.drafter_workers
+    cores = torch.get_num_threads()
     passes = {position: each for _, each in target_passes(plan) for position in each}
     ready: dict[int, Delivery] = {}
 
@@ -178,15 +175,22 @@ def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, f
         for position in passes:
             take_or_make(position)
 
+    def take_with_all_cores(position: int) -> Delivery:
+        """One thread has them all. Compiled code must not see that, or it compiles again."""
+        share = torch.get_num_threads()
+        torch.set_num_threads(cores if plan.target_devices[0].type == "cpu" else share)
+        delivery = take_or_make(position)
+        torch.set_num_threads(share)
+        return delivery
+
     def consume() -> None:
         for step in range(plan.schedule.steps):
-            consumer.step(step, take_or_make, Mark(DEVICE))
+            consumer.step(step, take_with_all_cores, Mark(DEVICE))
 
     with pipeline.settings():
         _once(produce)  # pins host memory, which later passes reuse
         target, drafter = _once(produce), _once(consume)
         ready.clear()
-        torch.set_num_threads(cores)  # one thread has them all
         return target, drafter, _once(consume)
 
 

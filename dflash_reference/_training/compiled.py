@@ -14,6 +14,10 @@ from .._model.layers import KeysValues, Layer, attend
 from .._model.loss import Sweep, sweep_logits
 from .._runtime.compiling import compile_copy
 
+# The mode "reduce-overhead", without partitions. With them, the parts of the mask that only
+# backward reads stay at the caller's addresses, and it is recorded anew whenever those change.
+_CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": False}
+
 
 class StepFunctions:
     """Shared by all drafter threads, with no lock around its compiled calls."""
@@ -32,7 +36,7 @@ class StepFunctions:
         self.sweep: Sweep = sweep_logits
         if compiled:
             self.context = compile_copy(self.context)
-            self.layer = compile_copy(self.layer, mode="reduce-overhead" if cuda_graphs else None)
+            self.layer = compile_copy(self.layer, options=_CUDA_GRAPHS if cuda_graphs else None)
             # An online softmax takes two exponentials for each logit, and is then bound by those.
             sweep = compile_copy(sweep_logits, options={"online_softmax": False})
             self.sweep = functools.partial(_for_any_rows, sweep)
