@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import threading
 from collections.abc import Callable
@@ -201,15 +202,17 @@ def _compare(case: _Case, target: Target, folder: Path) -> None:
     )
     pipeline = _warm_pipeline(single, target, guard)
     *stages, serial = _time_in_one_thread(single, pipeline)
-    if case.threads != (1, 1):
-        pipeline = _warm_pipeline(plan, target, guard)
-    threaded, peak = _once(lambda: pipeline.run(lambda _: None)), peak_gib()
-    guard.lock = threading.Lock()
-    locked = _once(lambda: pipeline.run(lambda _: None))
     allowed = sum(stages) if ON_GPU and target.device == DEVICE else max(stages)
-    print_row(
-        case.name,
-        "{} and {}".format(*case.threads),
-        *(f"{seconds:.2f}" for seconds in (*stages, threaded)),
-        *(f"{allowed / threaded:.1%}", f"{serial:.2f}", f"{locked:.2f}", f"{peak:.1f}"),
-    )
+    for threads in dict.fromkeys([(1, 1), case.threads]):
+        guard.lock = contextlib.nullcontext()
+        if threads != (1, 1):
+            pipeline = _warm_pipeline(plan, target, guard)
+        run = functools.partial(pipeline.run, lambda _: None)
+        threaded, peak = _once(run), peak_gib()
+        guard.lock = threading.Lock()
+        print_row(
+            case.name,
+            "{} and {}".format(*threads),
+            *(f"{seconds:.2f}" for seconds in (*stages, threaded)),
+            *(f"{allowed / threaded:.1%}", f"{serial:.2f}", f"{_once(run):.2f}", f"{peak:.1f}"),
+        )

@@ -53,8 +53,10 @@ def compare_targets(ceiling: float, folder: Path) -> None:
                 target.info.modeling, "causal_conv1d_fn", _kernels.STAND_INS["causal_conv1d_fn"]
             ):
                 report_ours("Ours, with fla's convolution", 4)
-        share = host_share(functools.partial(reader.read, np.split(ids, 4)))
-    print(f"\nHost's share of a pass's time: {share:.0%}.")
+        print()
+        for times in (1, 2):  # a run with more than two target threads takes the longer passes
+            share = host_share(functools.partial(reader.read, np.split(ids, 4) * times))
+            print(f"Host's share of the time of a pass of {times * SIZE.tokens:,}: {share:.0%}.")
 
 
 def _time(work: Callable[[], object]) -> float:

@@ -115,7 +115,10 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
     longest_sample = max(map(len, samples))
-    target_tokens = min(RECIPES[target_devices[0].type].target_tokens, batch_size * longest_sample)
+    # Launching a pass takes the GIL for the same time whatever its length, so many threads need
+    # longer passes.
+    target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
+    target_tokens = min(target_tokens, batch_size * longest_sample)
     passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
     queue_bytes = largest * batch_size + passes * max(largest, target_tokens * bytes_per_token)
