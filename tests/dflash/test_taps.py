@@ -36,6 +36,8 @@ def test_each_document_gets_what_it_would_get_alone(target_folder, kind):
     taps = [0] if kind == "gpt2" else [2, 0]
     reader = TapReader(target, taps, with_final=True)
     assert reader.packs == (kind in PACKED)
+    if target.info.is_checked:  # on a GPU this layout is assumed, not found
+        assert target._layout == ("model.layers", 1)
     check_reader(reader, target, taps, (30, 2, 70), 1e-4)
 
 
