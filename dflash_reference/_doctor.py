@@ -49,6 +49,11 @@ class Diagnosis:
     kernels: list[Kernel]
 
     @property
+    def oldest_cuda(self) -> Version:
+        """That supports all of the GPUs."""
+        return max((_cuda_for(gpu.capability) for gpu in self.gpus), default=(0, 0))
+
+    @property
     def is_healthy(self) -> bool:
         """Without a GPU, the kernels are of no use."""
         is_fast = all(kernel.is_fast for kernel in self.kernels)
@@ -105,7 +110,7 @@ def describe(found: Diagnosis) -> str:
 def _remedies(found: Diagnosis) -> list[str]:
     pip = f"{shlex.quote(sys.executable)} -m pip install"
     states = {kernel.package: kernel.state for kernel in found.kernels if kernel.state != "bound"}
-    needed = max((_cuda_for(gpu.capability) for gpu in found.gpus), default=(0, 0))
+    needed = found.oldest_cuda
     if found.torch_cuda and found.torch_cuda < needed:
         return [
             f"# These cards need a torch for CUDA {_dotted(needed)} or later",
@@ -136,9 +141,11 @@ def _toolkit_remedies(found: Diagnosis) -> list[str]:
         return ["# First install a torch that was built for CUDA"]
 
     def fits(nvcc: Compiler | None) -> bool:
-        needed = max((_cuda_for(gpu.capability) for gpu in found.gpus), default=(0, 0))
         return bool(
-            nvcc and nvcc.version and nvcc.version[0] == wanted[0] and nvcc.version >= needed
+            nvcc
+            and nvcc.version
+            and nvcc.version[0] == wanted[0]
+            and nvcc.version >= found.oldest_cuda
         )
 
     if fits(found.home_nvcc if found.cuda_home else found.path_nvcc):

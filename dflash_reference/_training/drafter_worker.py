@@ -30,15 +30,16 @@ class Report(NamedTuple):
 
 def share_out(plan: Plan, step: int) -> list[list[int]]:
     """Each thread's positions. The costliest sample goes first, to the thread with least to do."""
-
-    def slots(position: int) -> int:
-        blocks = min(len(plan.sample_at(position).anchor_candidates()), plan.anchors)
-        return blocks * plan.drafter.block_size
-
-    costs = {position: slots(position) for position in plan.schedule.positions(step)}
+    blocks = {
+        position: min(len(plan.sample_at(position).anchor_candidates()), plan.anchors)
+        for position in plan.schedule.positions(step)
+    }
     shares: list[list[int]] = [[] for _ in plan.drafter_devices]
-    for position in sorted(costs, key=lambda position: -costs[position]):
-        min(shares, key=lambda share: sum(map(costs.__getitem__, share))).append(position)
+    loads = [0] * len(shares)
+    for position in sorted(blocks, key=lambda position: -blocks[position]):
+        rank = loads.index(min(loads))
+        shares[rank].append(position)
+        loads[rank] += blocks[position]
     # In the queue's order, or a thread could wait for a sample that has no room until it takes one.
     return list(map(sorted, shares))
 

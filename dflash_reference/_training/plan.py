@@ -44,8 +44,30 @@ class _Recipe:
 
 # The GPU recipe is the DFlash paper's; its batch divides evenly among 1, 2, 3, 4 or 6 threads.
 RECIPES = {
-    "cuda": _Recipe(5, 5, 16, 512, 3072, 12, 6, 6e-4, chunk_slots=16384, target_tokens=16384),
-    "cpu": _Recipe(1, 3, 4, 32, 1024, 4, 1, 1e-3, chunk_slots=512, target_tokens=0),
+    "cuda": _Recipe(
+        5,
+        5,
+        16,
+        512,
+        max_length=3072,
+        batch_size=12,
+        epochs=6,
+        learning_rate=6e-4,
+        chunk_slots=16384,
+        target_tokens=16384,
+    ),
+    "cpu": _Recipe(
+        1,
+        3,
+        4,
+        32,
+        max_length=1024,
+        batch_size=4,
+        epochs=1,
+        learning_rate=1e-3,
+        chunk_slots=512,
+        target_tokens=0,
+    ),
 }
 
 
