@@ -1,58 +1,36 @@
 """The public functions. Each checks what it can before the slow import of torch."""
 
+import contextlib
 import itertools
-import logging
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch_threadsafe_compile
-
-from ._config import DType, TrainConfig, check_setting
-from ._data.readers import Conversation, read_conversations
-from ._metrics import (
-    DRAFTER_FOLDER,
-    TRACE_FILE,
-    Evaluation,
-    StepMetrics,
-    check_unused,
-    open_metrics,
-    write_metrics,
-)
-
-_log = logging.getLogger(__name__)
+from ._config import DType, Paths, TrainConfig, check_setting
+from ._data.rows import Columns, Conversation
+from ._data.sources import HELD_OUT, Source, held_out_source, training_source
+from ._launch import Launch
+from ._metrics import Evaluation, StepMetrics
+from ._run.folder import RunFolder
 
 
 def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None = None) -> Path:
     """Train a drafter and return its folder. `on_step` is called in the calling thread.
 
-    Bad input raises `InputError`. If a thread fails, the others stop and its error is raised here.
+    Bad input raises `InputError`. If a thread fails, the others stop and its error is raised here,
+    with notes on the remedy and the last good checkpoint. After saving, SIGINT raises
+    `KeyboardInterrupt`, and SIGTERM `SystemExit`.
     """
-    out = Path(os.path.expanduser(config.out))
-    check_unused(out)
-    conversations = read_conversations(config.data, need_answers=True)
+    folder, launch = RunFolder(config.out), Launch.of_this_process()
+    with folder.claimed(config.resume) if launch.is_leader else contextlib.nullcontext():
+        data = training_source(config)
+        held_out = held_out_source(config) if launch.is_leader else None
+        data.check()
 
-    from ._export import save_drafter
-    from ._training.pipeline import Pipeline, load_targets
-    from ._training.plan import make_plan
+        from ._run.job import Job
+        from ._runtime.processes import Processes
 
-    plan = make_plan(config, conversations)
-    with open_metrics(out) as file:
-
-        def report(metrics: StepMetrics) -> None:
-            write_metrics(file, metrics)
-            if on_step:
-                on_step(metrics)
-
-        _log.info("%s", plan.describe())
-        torch_threadsafe_compile.enable()
-        try:
-            pipeline = Pipeline(plan, load_targets(plan))
-            weights = pipeline.run(report, out / TRACE_FILE if config.profile else None)
-        finally:
-            torch_threadsafe_compile.disable()
-    save_drafter(out / DRAFTER_FOLDER, plan.drafter, weights, plan.target.name, plan.drafter_dtype)
-    return out / DRAFTER_FOLDER
+        Job(config, Processes(launch)).run(data, held_out, on_step)
+    return folder.drafter
 
 
 def generate(
@@ -63,10 +41,12 @@ def generate(
     target: str | Path | None = None,
     device: str | None = None,
     dtype: DType | None = None,
+    thinking: bool | None = None,
+    trust_remote_code: bool = False,
 ) -> Iterator[str]:
     """Answer `prompt` by greedy speculative decoding, yielding the text as it is verified.
 
-    `target` replaces the one that the drafter remembers.
+    `target` and `thinking` replace those that the drafter remembers.
     """
     check_setting("max_new_tokens", max_new_tokens, minimum=1)
     conversation = Conversation.of_prompt(prompt)
@@ -74,14 +54,14 @@ def generate(
     from ._decoding.speculator import load_speculator
 
     speculator, (ids,) = load_speculator(
-        drafter, target, device, dtype, [conversation], max_new_tokens
+        drafter, target, device, dtype, [conversation], max_new_tokens, trust_remote_code, thinking
     )
     return speculator.stream_text(ids, max_new_tokens)
 
 
 def evaluate(
     drafter: str | Path,
-    data: str | Path,
+    data: Paths,
     *,
     limit: int | None = None,
     max_new_tokens: int = 64,
@@ -89,6 +69,13 @@ def evaluate(
     device: str | None = None,
     dtype: DType | None = None,
     on_prompt: Callable[[int, int], None] | None = None,
+    thinking: bool | None = None,
+    trust_remote_code: bool = False,
+    subset: str | None = None,
+    split: str | None = None,
+    messages_column: str | None = None,
+    prompt_column: str | None = None,
+    text_column: str | None = None,
 ) -> Evaluation:
     """Decode the first `limit` prompts of `data` with and without the drafter, and compare.
 
@@ -96,12 +83,14 @@ def evaluate(
     """
     check_setting("limit", limit, minimum=1)
     check_setting("max_new_tokens", max_new_tokens, minimum=2)
-    conversations = list(itertools.islice(read_conversations(data, need_answers=False), limit))
+    columns = Columns(messages=messages_column, prompt=prompt_column, text=text_column)
+    source = Source(data, subset=subset, split=split, usual_splits=HELD_OUT, columns=columns)
+    conversations = list(itertools.islice(source.read(need_answers=False), limit))
 
     from ._decoding.compare import compare
     from ._decoding.speculator import load_speculator
 
     speculator, prompts = load_speculator(
-        drafter, target, device, dtype, conversations, max_new_tokens
+        drafter, target, device, dtype, conversations, max_new_tokens, trust_remote_code, thinking
     )
     return compare(speculator, prompts, max_new_tokens, on_prompt)

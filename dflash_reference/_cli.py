@@ -1,6 +1,7 @@
 """The command line: parse, call one function, print."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -15,15 +16,22 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ._api import evaluate, generate, train
-from ._config import DTYPES, TrainConfig, check_setting, flag
-from ._config_file import read_config_file
-from ._data.readers import read_conversations
-from ._errors import InputError
-from ._metrics import Evaluation, check_unused
+from ._config import DTYPES, check_setting
+from ._data.sources import Source, training_source
+from ._errors import InputError, RunError, Terminated
+from ._flags import StorePaths, add_setting_flags, config_from
+from ._launch import Launch
+from ._metrics import Evaluation
+from ._runtime.watchdog import stacks_if_frozen
 
 _DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPTS = Path(__file__).with_name("demo_prompts.jsonl")
-_TRAIN_EXTRA = {"jinja2", "numpy", "rich", "safetensors", "transformers"}
+_TRAIN_EXTRA = {"datasets", "jinja2", "numpy", "pyarrow", "rich", "safetensors", "transformers"}
+_PROMPT_SETTINGS = ("subset", "messages_column", "prompt_column", "text_column")
+_DATA_SETTINGS = (
+    *("target", "data", "split", *_PROMPT_SETTINGS, "response_column", "skip_malformed"),
+    *("max_length", "thinking", "trust_remote_code"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,13 +53,21 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     add = command("demo", _demo, "train and measure a small drafter in a few minutes").add_argument
-    add("--data", default=_DEMO_PROMPTS, help="JSONL file of prompts (default: built in)")
+    add("--data", default=_DEMO_PROMPTS, help="file of prompts (default: built in)")
     add("--out", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--target", default=_DEMO_TARGET, help="hub name or folder (default: %(default)s)")
     add("--seed", type=int, default=0, help="fixes the weights, the order and the anchors")
     add("--allow-slow-kernels", action="store_true", help="as for train")
 
-    _add_train_flags(command("train", _train, "train a drafter for a target model"))
+    training = command("train", _train, "train a drafter for a target model")
+    showing = command("data", _data, "show what training would make of the data")
+    for each, names in ((training, None), (showing, _DATA_SETTINGS)):
+        each.add_argument(
+            "--config", metavar="FILE", help="TOML file of settings; flags override it"
+        )
+        add_setting_flags(each, names)
+    showing.add_argument("--sample", type=int, default=1, metavar="N", help="show the Nth sample")
+    showing.add_argument("--json", dest="as_json", action="store_true", help="print JSON alone")
 
     generating = command("generate", _generate, "answer a prompt by speculative decoding")
     generating.add_argument("prompt")
@@ -59,36 +75,21 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluating = command("eval", _eval, "compare speculative and plain decoding")
     _add_decoding_flags(evaluating, max_new_tokens=64)
-    evaluating.add_argument("--data", required=True, help="JSONL file of held-out prompts")
+    evaluating.add_argument(
+        "--data",
+        required=True,
+        action=StorePaths,
+        nargs="+",
+        metavar="PATH",
+        help="held-out prompts",
+    )
+    evaluating.add_argument("--split", help="of a dataset or folder (default: validation or test)")
+    add_setting_flags(evaluating, _PROMPT_SETTINGS)
     evaluating.add_argument("--limit", type=int, metavar="N", help="use the first N prompts only")
     evaluating.add_argument("--json", dest="as_json", action="store_true", help="print JSON alone")
 
     command("doctor", _doctor, "check the GPUs and the kernels that hybrid targets need")
     return parser
-
-
-def _add_train_flags(parser: argparse.ArgumentParser) -> None:
-    def integers(text: str) -> list[int]:
-        return list(map(int, text.split(",")))
-
-    parsing: dict[object, dict[str, Any]] = {
-        int | None: {"type": int, "metavar": "N"},
-        float | None: {"type": float, "metavar": "X"},
-        bool | None: {"action": argparse.BooleanOptionalAction},
-        Sequence[int] | None: {"type": integers, "metavar": "N,N"},
-        Sequence[str] | None: {"type": lambda text: text.split(","), "metavar": "DEVICE,DEVICE"},
-    }
-    parser.add_argument("--config", metavar="FILE", help="TOML file of settings; flags override it")
-    for field in dataclasses.fields(TrainConfig):
-        annotation: Any = field.type
-        options = dict(parsing.get(annotation | None, {}), help=field.metadata["about"])
-        if "choices" in field.metadata:
-            options["choices"] = field.metadata["choices"]
-        if field.default is dataclasses.MISSING:
-            options["help"] += " (required)"
-        elif field.default is not None:
-            options["help"] += f" (default: {field.default})"
-        parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
 
 
 def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -104,6 +105,8 @@ def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add("--target", help="hub name or folder (default: the one that the drafter remembers)")
     add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="default: as in training")
+    add_setting_flags(parser, ["trust_remote_code"])
 
 
 def _demo(
@@ -114,12 +117,11 @@ def _demo(
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
         out = next(folder for name in names if not (folder := Path("runs", name)).exists())
     out = Path(os.path.expanduser(out))
-    check_unused(out)
-    conversations = read_conversations(data, need_answers=False)
+    source = Source(data)
 
     from ._demo import run_demo
 
-    drafter, evaluation = run_demo(conversations, out, target, seed, allow_slow_kernels)
+    drafter, evaluation = run_demo(source, out, target, seed, allow_slow_kernels)
     _print_evaluation(evaluation)
     prompt = "A baker sells 12 loaves for $3 each. How much does the baker earn?"
     command = [sys.executable, "-m", __package__, "generate", "--drafter", str(drafter), prompt]
@@ -127,19 +129,32 @@ def _demo(
 
 
 def _train(config: str | None, **flags: Any) -> None:
-    settings = {} if config is None else read_config_file(config)
-    if flags.keys() & {"steps", "epochs"}:  # either flag replaces either key
-        settings |= {"steps": None, "epochs": None}
-    settings |= flags
-    if missing := [flag(name) for name in ("target", "data", "out") if name not in settings]:
-        raise InputError(f"the following arguments are required: {', '.join(missing)}")
-    checked = TrainConfig(**settings)
+    checked = config_from(config, flags)
 
     from ._progress import ProgressDisplay
 
-    with ProgressDisplay("step") as display:
-        drafter = train(checked, on_step=display.step)
-    print(f"The drafter is in {drafter}")
+    is_leader = Launch.of_this_process().is_leader
+    with stacks_if_frozen(checked.stall_seconds), ProgressDisplay("step") as display:
+        drafter = train(checked, on_step=display.step if is_leader else None)
+    if is_leader:
+        print(f"The drafter is in {drafter}")
+
+
+def _data(config: str | None, sample: int, as_json: bool, **flags: Any) -> None:
+    check_setting("sample", sample, minimum=1)
+    checked = config_from(config, {**flags, "out": "unused"})
+    source = training_source(checked)
+    source.check()
+
+    from ._data.summary import summarize
+    from ._devices import drafter_kind
+    from ._target import TargetInfo
+    from ._training.plan import RECIPES
+
+    target = TargetInfo(checked.target, checked.trust_remote_code, checked.thinking)
+    max_length = checked.max_length or RECIPES[drafter_kind(checked.drafter_devices)].max_length
+    summary = summarize(source, target.chat, target.longest_sample(max_length), sample)
+    print(json.dumps(summary.as_json()) if as_json else summary.as_text())
 
 
 def _generate(**settings: Any) -> None:
@@ -176,6 +191,11 @@ def _print_evaluation(result: Evaluation) -> None:
     )
 
 
+def _print_with_notes(message: str, error: BaseException) -> None:
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+
+
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
@@ -184,9 +204,12 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
+    except (KeyboardInterrupt, Terminated) as error:
+        _print_with_notes("interrupted", error)
+        return 143 if isinstance(error, Terminated) else 130
+    except (RunError, FloatingPointError) as error:
+        _print_with_notes(f"error: {error}", error)
+        return 1
     except BrokenPipeError:  # the reader, such as head, has seen enough
         return 141
     except Exception as error:
@@ -204,10 +227,12 @@ def main() -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger(__package__)
     log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    launch = Launch.of_this_process()
+    log.setLevel(logging.INFO if launch.is_leader else logging.WARNING)
     status = run()
-    if status == 141 or (status and threading.active_count() > 1):
-        # An orderly exit would flush the broken pipe, or wait for a compile that nobody needs.
-        sys.stderr.flush()
+    if status == 141 or (status and (threading.active_count() > 1 or launch.size > 1)):
+        # An orderly exit would flush the broken pipe, or wait for a compile or another process.
+        with contextlib.suppress(OSError):
+            sys.stderr.flush()
         os._exit(status)
     sys.exit(status)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from ._errors import InputError
 
 DType = Literal["float32", "bfloat16"]
 DTYPES = ("float32", "bfloat16")
+Paths = str | Path | Sequence[str | Path]
 
 
 def _setting(default: Any, about: str, **limits: Any) -> Any:
@@ -23,8 +25,8 @@ class TrainConfig:
     """Each field is also a flag of `train`. None means a default that fits target and machine."""
 
     target: str | Path = _setting(dataclasses.MISSING, "hub name or folder of the target model")
-    data: str | Path = _setting(dataclasses.MISSING, "JSONL file of conversations")
-    out: str | Path = _setting(dataclasses.MISSING, "folder for drafter/ and metrics.jsonl")
+    data: Paths = _setting(dataclasses.MISSING, "files, folders, globs or hub datasets")
+    out: str | Path = _setting(dataclasses.MISSING, "folder for the drafter, checkpoints and logs")
     steps: int | None = _setting(None, "optimizer steps to take", minimum=0)
     epochs: int | None = _setting(None, "passes over the data, in place of steps", minimum=1)
     seed: int = _setting(0, "fixes the weights, the order of samples and the anchors", minimum=0)
@@ -61,21 +63,70 @@ class TrainConfig:
     queue_gib: float | None = _setting(None, "host memory for queued hidden states", above=0)
     keep_gib: float = _setting(0.0, "host memory for hidden states of later epochs", minimum=0)
 
+    subset: str | None = _setting(None, "the dataset's subset, which the hub also calls a config")
+    split: str | None = _setting(None, "the split of a dataset or folder (default: train)")
+    messages_column: str | None = _setting(None, "the column that holds the conversation")
+    prompt_column: str | None = _setting(None, "the column that holds the prompt")
+    response_column: str | None = _setting(None, "the column that holds the answer")
+    text_column: str | None = _setting(None, "the column that holds plain text")
+    skip_malformed: bool = _setting(
+        False, "count and leave out malformed rows, in place of stopping"
+    )
+    thinking: bool | None = _setting(None, "the chat template's thinking mode (default: its own)")
+    trust_remote_code: bool = _setting(False, "run the Python files that come with the target")
+
+    save_every: int | None = _setting(
+        None,
+        "steps between checkpoints; 0: only when the run stops (default: 30 minutes)",
+        minimum=0,
+    )
+    keep_checkpoints: int = _setting(3, "how many of the newest checkpoints stay", minimum=1)
+    resume: bool = _setting(False, "continue the run in --out, if there is one")
+    accept_changes: bool = _setting(False, "resume although the data, target or recipe has changed")
+    stall_seconds: float = _setting(
+        600.0, "report a thread that is stuck this long; thrice ends the run; 0: never", minimum=0
+    )
+    tensorboard: bool | None = _setting(
+        None, "write TensorBoard logs (default: if it is installed)"
+    )
+
+    validation_data: Paths | None = _setting(None, "held-out prompts to measure acceptance on")
+    validation_split: str | None = _setting(None, "their split; alone, that split of --data")
+    validate_every: int = _setting(500, "steps between validations", minimum=1)
+    validation_prompts: int = _setting(32, "how many of the first prompts to use", minimum=1)
+    validation_tokens: int = _setting(64, "length of their answers", minimum=2)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             limits = {key: limit for key, limit in field.metadata.items() if key != "about"}
             check_setting(field.name, getattr(self, field.name), **limits)
         if self.steps is not None and self.epochs is not None:
             raise InputError("give --steps or --epochs, not both")
-        for name in ("target", "data", "out", "target_devices", "drafter_devices", "taps"):
-            if getattr(self, name) in ("", (), []):
-                raise InputError(f"{flag(name)} is empty")
+        has_validation = self.validation_data or self.validation_split
+        if self.validate_every != TrainConfig.validate_every and not has_validation:
+            raise InputError("--validate-every needs --validation-data or --validation-split")
+        pair = self.prompt_column or self.response_column
+        if sum(map(bool, (self.messages_column, self.text_column, pair))) > 1:
+            raise InputError("name the columns of one kind of row: messages, a pair, or text")
         if self.taps is not None and len(set(self.taps)) < len(self.taps):
             raise InputError("--taps lists a layer twice")
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_paths(paths: Paths) -> list[str]:
+    return [
+        os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+    ]
+
+
+def plain(value: Any) -> Any:
+    """A setting in JSON's types. Programs also pass ranges, tuples and NumPy's numbers."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def check_setting(
@@ -88,6 +139,8 @@ def check_setting(
 ) -> None:
     if value is None:
         return
+    if isinstance(value, str | list | tuple) and not any(item != "" for item in value):
+        raise InputError(f"{flag(name)} is empty")
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{flag(name)} must be a finite number, not {value}")
     if minimum is not None and value < minimum:

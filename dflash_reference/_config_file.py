@@ -2,25 +2,31 @@
 
 import dataclasses
 import difflib
+import glob
+import json
 import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ._config import TrainConfig
-from ._errors import InputError
+from ._config import Paths, TrainConfig, as_paths, plain
+from ._errors import InputError, writing
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
+# Each start must ask for these itself.
+_NOT_STORED = ("resume", "accept_changes", "trust_remote_code")
 
 # For each annotation: what to call it, the types that TOML may give, and whether it is a list.
-_KINDS: dict[object, tuple[str, set[type], bool]] = {
+# None allows both.
+_KINDS: dict[object, tuple[str, set[type], bool | None]] = {
     int | None: ("a whole number", {int}, False),
     float | None: ("a number", {int, float}, False),
     bool | None: ("true or false", {bool}, False),
     Sequence[int] | None: ("a list of whole numbers", {int}, True),
     Sequence[str] | None: ("a list of strings", {str}, True),
+    Paths | None: ("a string or a list of strings", {str}, None),
 }
 _TEXT: tuple[str, set[type], bool] = ("a string", {str}, False)
 
@@ -44,11 +50,36 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
             raise InputError(f"{path}: {name} is set twice")
         kind, types, is_list = _KINDS.get(fields[name] | None, _TEXT)
         items = value if isinstance(value, list) else [value]
-        if isinstance(value, list) != is_list or not set(map(type, items)) <= types:
+        if is_list not in (None, isinstance(value, list)) or not set(map(type, items)) <= types:
             raise InputError(f"{path}: {key} must be {kind}, not {value!r}")
         settings[name] = value
     settings.pop("format_version", None)
     return settings
+
+
+def write_config_file(path: Path, config: TrainConfig) -> None:
+    lines = [f"format_version = {FORMAT_VERSION}"]
+    for field in dataclasses.fields(config):
+        annotation: Any = field.type
+        if (value := getattr(config, field.name)) is None or field.name in _NOT_STORED:
+            continue
+        if annotation | None == Paths | None or field.name == "out":
+            paths = list(map(_absolute, as_paths(value)))
+            value = paths if len(paths) > 1 else paths[0]
+        # These strings, numbers and lists read the same in JSON and TOML.
+        lines.append(f"{field.name} = {json.dumps(plain(value), ensure_ascii=False)}")
+    partial = path.with_suffix(".partial")
+    with writing(str(path)):
+        partial.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+        partial.replace(path)
+
+
+def _absolute(name: str) -> str:
+    """A hub name stays as it is."""
+    path = os.path.expanduser(name)
+    return (
+        os.path.abspath(path) if os.path.exists(path) or glob.glob(path, recursive=True) else name
+    )
 
 
 def _parse(path: str | Path) -> dict[str, Any]:

@@ -11,11 +11,13 @@ import torch
 
 from ._api import evaluate, train
 from ._config import DType, TrainConfig
-from ._data.readers import Conversation, Message
+from ._data.rows import Conversation, Message
+from ._data.sources import Source
 from ._devices import has_fast_bfloat16, make_current, resolve_device, resolve_dtype
-from ._errors import InputError
-from ._metrics import Evaluation, open_metrics
+from ._errors import InputError, writing
+from ._metrics import Evaluation
 from ._progress import ProgressDisplay
+from ._run.folder import RunFolder
 from ._target import Target, TargetInfo
 
 _log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ _WITHOUT = _Size("float32", prompts=272, epochs=7)
 
 
 def run_demo(
-    conversations: Iterable[Conversation],
+    data: Source,
     out: Path,
     target_name: str,
     seed: int,
@@ -52,30 +54,22 @@ def run_demo(
         _log.warning(
             "This CPU has no fast bfloat16, so the demo uses fewer prompts and learns less."
         )
-    chosen = list(itertools.islice(conversations, size.prompts + _HELD_OUT))
-    if len(chosen) < 2:
-        raise InputError("the demo needs at least two prompts: one to train on, one to hold out")
-    split = len(chosen) - min(_HELD_OUT, max(len(chosen) // 5, 1))
-    info = TargetInfo(target_name)
-    info.check_kernels([device], allow_slow_kernels)
-    prompts = [info.prompt_ids(conversation, _ANSWER_TOKENS) for conversation in chosen][:split]
-    for conversation, prompt in zip(chosen, prompts, strict=False):
-        if len(prompt) > _MAX_PROMPT_TOKENS:
-            raise InputError(
-                f"{conversation.source}: the demo takes prompts of up to {_MAX_PROMPT_TOKENS} "
-                f"tokens, and this has {len(prompt)}; use train for longer ones"
-            )
-    open_metrics(out).close()  # an unwritable folder should fail before the model loads
+    with RunFolder(out).claimed(resume=False):
+        chosen = list(itertools.islice(data.read(need_answers=False), size.prompts + _HELD_OUT))
+        held_out = min(_HELD_OUT, max(len(chosen) // 5, 1))
+        info = TargetInfo(target_name)
+        info.check_kernels([device], allow_slow_kernels)
+        prompts = _prompts(info, chosen, held_out)
 
-    _log.info("1/3 The target answers %d prompts", split)
-    make_current(device)
-    answers = _answer(info.load(device, resolve_dtype(size.dtype, device)), prompts)
-    answered = (
-        [*conversation.prompt, {"role": "assistant", "content": answer}]
-        for conversation, answer in zip(chosen[:split], answers, strict=True)
-    )
-    _write_rows(out / "answers.jsonl", answered)
-    _write_rows(out / "held_out.jsonl", (conversation.prompt for conversation in chosen[split:]))
+        _log.info("1/3 The target answers %d prompts", len(prompts))
+        make_current(device)
+        answers = _answer(info.load(device, resolve_dtype(size.dtype, device)), prompts)
+        answered = (
+            (conversation, [{"role": "assistant", "content": answer}])
+            for conversation, answer in zip(chosen[:-held_out], answers, strict=True)
+        )
+        _write_rows(out / "answers.jsonl", answered)
+        _write_rows(out / "held_out.jsonl", ((each, []) for each in chosen[-held_out:]))
 
     _log.info("2/3 Two drafter threads learn those answers")
     config = TrainConfig(
@@ -100,13 +94,29 @@ def run_demo(
     with ProgressDisplay("step") as display:
         drafter = train(config, on_step=display.step)
 
-    _log.info("3/3 Decoding %d held-out prompts with and without the drafter", len(chosen) - split)
+    _log.info("3/3 Decoding %d held-out prompts with and without the drafter", held_out)
     with ProgressDisplay("prompt") as display:
         # In bfloat16, rounding would break ties differently in the two ways of decoding.
         evaluation = evaluate(
             drafter, out / "held_out.jsonl", dtype="float32", on_prompt=display.count
         )
     return drafter, evaluation
+
+
+def _prompts(info: TargetInfo, conversations: list[Conversation], held_out: int) -> list[list[int]]:
+    """Those to train on. The others are checked too."""
+    if len(conversations) < 2:
+        raise InputError("the demo needs at least two prompts: one to train on, one to hold out")
+    if text := next((each for each in conversations if each.text is not None), None):
+        raise InputError(f"{text.source}: the demo needs prompts, and this is plain text")
+    prompts = [info.prompt_ids(conversation, _ANSWER_TOKENS) for conversation in conversations]
+    for conversation, prompt in zip(conversations[:-held_out], prompts, strict=False):
+        if len(prompt) > _MAX_PROMPT_TOKENS:
+            raise InputError(
+                f"{conversation.source}: the demo takes prompts of up to {_MAX_PROMPT_TOKENS} "
+                f"tokens, and this has {len(prompt)}; use train for longer ones"
+            )
+    return prompts[:-held_out]
 
 
 def _answer(target: Target, prompts: list[list[int]]) -> list[str]:
@@ -140,5 +150,9 @@ def _answer_batch(target: Target, prompts: list[list[int]]) -> Iterator[str]:
         yield target.info.tokenizer.decode(answer, clean_up_tokenization_spaces=False)
 
 
-def _write_rows(path: Path, rows: Iterable[list[Message]]) -> None:
-    path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows), encoding="utf-8")
+def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:
+    """Each conversation's prompt, and what follows it."""
+    with writing(str(path)), path.open("w", encoding="utf-8") as file:
+        for conversation, more in rows:
+            tools = {"tools": conversation.tools} if conversation.tools else {}
+            print(json.dumps({"messages": conversation.prompt + more, **tools}), file=file)

@@ -7,14 +7,29 @@ import torch
 
 from ._config import DTYPES, DType, check_setting
 from ._errors import InputError
+from ._launch import Launch
 
 
 def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def resolve_device(name: str | None) -> torch.device:
-    gpus = _gpu_count()
+def has_own_gpus() -> bool:
+    return _gpu_count() >= Launch.of_this_process().local_size
+
+
+def _own_gpus() -> range:
+    """Processes that torchrun started on one machine take equal runs of its GPUs."""
+    launch = Launch.of_this_process()
+    if not has_own_gpus():
+        return range(_gpu_count())
+    each = _gpu_count() // launch.local_size
+    return range(launch.local_rank * each, (launch.local_rank + 1) * each)
+
+
+def resolve_device(name: str | None, gpus: range | None = None) -> torch.device:
+    """`cuda:N` counts within `gpus`, which by default are all."""
+    gpus = range(_gpu_count()) if gpus is None else gpus
     if name is None:
         name = "cuda" if gpus else "cpu"
     match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(name).strip().lower())
@@ -22,9 +37,10 @@ def resolve_device(name: str | None) -> torch.device:
         raise InputError(f"unknown device {name!r}: use cpu, cuda or cuda:N")
     if not match[1]:
         return torch.device("cpu")
-    if (index := int(match[2] or 0)) >= gpus:
-        raise InputError(f"device {name} is not available: torch sees {gpus} CUDA device(s)")
-    return torch.device("cuda", index)
+    if (index := int(match[2] or 0)) >= len(gpus):
+        who = "torch sees" if len(gpus) == _gpu_count() else "each process on this machine has"
+        raise InputError(f"device {name} is not available: {who} {len(gpus)} CUDA device(s)")
+    return torch.device("cuda", gpus[index])
 
 
 def resolve_roles(
@@ -37,16 +53,21 @@ def resolve_roles(
     """
     targets = _resolve_role("--target-devices", target_names or ())
     drafters = _resolve_role("--drafter-devices", drafter_names or ())
-    gpus = _gpu_count()
-    present = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+    present = [torch.device("cuda", index) for index in _own_gpus()] or [torch.device("cpu")]
     if not targets and not drafters:
         drafters = present[-max(round(len(present) * 3 / 8), 1) :]
     free = [device for device in present if device not in targets + drafters] or present[:1]
     return targets or free, drafters or free
 
 
+def drafter_kind(names: Sequence[str] | None) -> str:
+    """The type of device that would train the drafter, whether or not this machine has it."""
+    return "cuda" if ("cuda" in str(names).lower() if names else _gpu_count()) else "cpu"
+
+
 def _resolve_role(flag: str, names: Sequence[str]) -> list[torch.device]:
-    devices = list(map(resolve_device, names.split(",") if isinstance(names, str) else names))
+    listed = names.split(",") if isinstance(names, str) else names
+    devices = [resolve_device(name, _own_gpus()) for name in listed]
     if len({device.type for device in devices}) > 1:
         raise InputError(f"{flag} mixes cpu and cuda: its threads must all compute alike")
     return devices

@@ -3,27 +3,37 @@
 import dataclasses
 import json
 import os
-import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ._errors import InputError, one_line
+from ._errors import InputError, one_line, writing
 from ._model.config import FULL, SLIDING, DrafterConfig
 from ._model.drafter import Drafter
+from ._storage import HostTensor, new_folder, write_json, write_safetensors
 
 FORMAT_VERSION = 1
 _NESTED = ("mask_token_id", "target_layer_ids")
 
 
+class Exported(NamedTuple):
+    drafter: Drafter  # on the CPU
+    target: str | None  # if it records one
+    thinking: bool | None
+
+
 def save_drafter(
-    folder: Path, config: DrafterConfig, weights: dict[str, Tensor], target: str, dtype: torch.dtype
+    folder: Path,
+    config: DrafterConfig,
+    weights: dict[str, Tensor],
+    target: str,
+    dtype: torch.dtype,
+    thinking: bool | None = None,
 ) -> None:
-    """Write aside and rename, so that `folder` is whole or absent."""
     fields = dataclasses.asdict(config)
     nested = {name: fields.pop(name) for name in _NESTED}
     document = {
@@ -39,20 +49,22 @@ def save_drafter(
         # Readers differ in where they look for these two, so each is written twice.
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
         "dflash_config": {**nested, "block_size": config.block_size},
-        "dflash_reference": {"format_version": FORMAT_VERSION, "target": target},
+        "dflash_reference": {
+            "format_version": FORMAT_VERSION,
+            "target": target,
+            "thinking": thinking,
+        },
     }
-    partial = folder.with_name(folder.name + ".partial")
-    partial.mkdir(exist_ok=True)
-    (partial / "config.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    tensors = {name: weight.detach().to("cpu", dtype) for name, weight in weights.items()}
-    save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
-    # safetensors makes its file private, which would lock out a server run by another user.
-    shutil.copymode(partial / "config.json", partial / "model.safetensors")
-    partial.rename(folder)
+    tensors = {
+        name: HostTensor(weight.shape, [weight.detach().to("cpu", dtype).flatten()])
+        for name, weight in sorted(weights.items())
+    }
+    with writing(f"the drafter {folder}"), new_folder(folder) as partial:
+        write_json(partial / "config.json", document)
+        write_safetensors(partial / "model.safetensors", tensors)
 
 
-def load_drafter(folder: str | Path) -> tuple[Drafter, str | None]:
-    """Return the drafter, on the CPU, and the name of its target if it records one."""
+def load_drafter(folder: str | Path) -> Exported:
     folder = Path(os.path.expanduser(folder))
     if not os.path.isfile(folder / "config.json"):
         hint = f": try {folder / 'drafter'}" if os.path.isdir(folder / "drafter") else ""
@@ -69,7 +81,9 @@ def load_drafter(folder: str | Path) -> tuple[Drafter, str | None]:
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"cannot load the drafter in {folder}: {one_line(error)}") from None
     try:
-        return Drafter.with_weights(config, weights), ours.get("target")
+        return Exported(
+            Drafter.with_weights(config, weights), ours.get("target"), ours.get("thinking")
+        )
     except RuntimeError as error:
         raise InputError(
             f"the weights in {folder} do not fit its config.json: {one_line(error)}"

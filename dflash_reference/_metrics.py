@@ -1,16 +1,9 @@
-"""The figures that training and evaluation report, and the run folder that holds them."""
+"""The figures that training and evaluation report."""
 
-import dataclasses
-import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, TextIO
-
-from ._errors import InputError
+from typing import Literal
 
 FORMAT_VERSION = 1
-METRICS_FILE, DRAFTER_FOLDER, TRACE_FILE = "metrics.jsonl", "drafter", "trace.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +28,7 @@ class StepMetrics:
     # Over recent steps: the slower stage, and the numbers of target and drafter devices to try.
     bottleneck: Literal["target", "drafter"] | None = None
     suggested_split: tuple[int, int] | None = None
+    acceptance_length: float | None = None  # on the validation prompts, in the steps that validate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,25 +39,3 @@ class Evaluation:
     prompts: int
     new_tokens: int
     verification_passes: int
-
-
-def check_unused(out: Path) -> None:
-    """Refuse a folder that holds an earlier run's results."""
-    metrics = out / METRICS_FILE
-    if os.path.lexists(out / DRAFTER_FOLDER) or (
-        os.path.isfile(metrics) and metrics.stat().st_size
-    ):
-        raise InputError(f"{out} already holds a run: choose another --out, or delete it")
-
-
-def open_metrics(out: Path) -> TextIO:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        return (out / METRICS_FILE).open("a", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write to --out {out}: {error.strerror}") from None
-
-
-def write_metrics(file: TextIO, metrics: StepMetrics) -> None:
-    row = {**dataclasses.asdict(metrics), "format_version": FORMAT_VERSION}
-    print(json.dumps(row), file=file, flush=True)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ._data.readers import Conversation
-from ._data.tokenize import ChatFormat
+from ._data.chat import ChatFormat
+from ._data.rows import Conversation
 from ._errors import InputError, one_line
 from ._kernels import FLA, Kernel, bind_kernels, inspect_kernels
 from ._model.drafter import FrozenEnds
@@ -31,36 +32,49 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers and tokenizers raise all kinds for a bad model
-        raise InputError(f"cannot load the target {name}: {one_line(error)}") from error
+        cause = one_line(error)
+        if "trust_remote_code" in str(error):
+            cause = "it comes with Python code. Read that, and allow it with --trust-remote-code"
+        raise InputError(f"cannot load the target {name}: {cause}") from error
 
 
 class TargetInfo:
     """The target's configuration and tokenizer, without its weights."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(
+        self, name: str | Path, trust_remote_code: bool = False, thinking: bool | None = None
+    ) -> None:
         folder = Path(os.path.expanduser(name))
         if not os.path.isdir(folder) and (folder.is_absolute() or str(name).startswith(".")):
             raise InputError(f"the target folder {name} does not exist")
         # Absolute, so that a drafter finds its target from any working directory.
         self.name = str(folder.resolve() if os.path.isdir(folder) else name)
+        self._trusts_code = trust_remote_code
         with _loading(self.name):
-            whole = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            if (
-                whole.is_encoder_decoder
-                or type(whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            ):
+            whole = transformers.AutoConfig.from_pretrained(
+                self.name, trust_remote_code=trust_remote_code
+            )
+            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
+            remote = trust_remote_code and self.stored_config.get("auto_map", {}).get(
+                "AutoModelForCausalLM"
+            )
+            built_in = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if whole.is_encoder_decoder or not (remote or built_in):
                 raise ValueError(f"{whole.model_type} is not a causal language model")
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=False
+                self.name, trust_remote_code=trust_remote_code
             )
             # With no files to read, transformers makes up a tokenizer that drops all text.
             if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
-            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
+            if remote:
+                model_class: Any = get_class_from_dynamic_module(remote, self.name)
+            else:
+                model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
-        self._model_type = whole.model_type.removesuffix("_text")
+        self._model_type = None if remote else whole.model_type.removesuffix("_text")
         self.config: Any = whole.get_text_config()
-        self.chat = ChatFormat(self.tokenizer)
+        self.chat = ChatFormat(self.tokenizer, thinking)
 
     @property
     def position_limit(self) -> int | None:
@@ -68,6 +82,9 @@ class TargetInfo:
         if getattr(self.config, "rope_parameters", None):
             return None
         return getattr(self.config, "max_position_embeddings", None)
+
+    def longest_sample(self, max_length: int) -> int:
+        return min(max_length, self.position_limit or max_length)
 
     def prompt_ids(self, conversation: Conversation, max_new_tokens: int) -> list[int]:
         ids, limit = self.chat.prompt_ids(conversation), self.position_limit
@@ -127,7 +144,7 @@ class TargetInfo:
                 self.name,
                 dtype=dtype,
                 output_loading_info=True,
-                trust_remote_code=False,
+                trust_remote_code=self._trusts_code,
                 use_kernels=False,
             )
             model, report = loaded

@@ -10,7 +10,7 @@ import transformers
 from common import DEVICE, free_memory, print_head, print_row, save_tokenizer
 
 from dflash_reference import TrainConfig, train
-from dflash_reference._data.readers import read_conversations
+from dflash_reference._data.sources import Source
 
 _VOCABULARY, _TARGET_STEPS, _DRAFTER_STEPS, _WINDOW = 8192, 300, 400, 20
 
@@ -33,7 +33,7 @@ def compare_fp8(data: Path, folder: Path) -> None:
 def _train_target(data: Path, folder: Path) -> float:
     texts = [
         "".join(f"{message['content']}<end>" for message in conversation.messages)
-        for conversation in read_conversations(data, need_answers=True)
+        for conversation in Source(data).read(need_answers=True)
     ]
     tokenizer = save_tokenizer(folder, texts, _VOCABULARY - 1)  # which leaves a row for the mask
     stream = torch.tensor(

@@ -31,9 +31,9 @@ from common import (
 )
 
 from dflash_reference import TrainConfig
-from dflash_reference._data.readers import read_conversations
+from dflash_reference._data.sources import Source
 from dflash_reference._runtime.streams import Mark
-from dflash_reference._target import Target
+from dflash_reference._target import Target, TargetInfo
 from dflash_reference._training.pipeline import Pipeline
 from dflash_reference._training.plan import Plan, make_plan
 from dflash_reference._training.target_worker import Delivery, target_passes
@@ -117,7 +117,7 @@ def _plan(case: _Case, target: Target, folder: Path) -> Plan:
         allow_slow_kernels=True,
     )
     return dataclasses.replace(
-        make_plan(config, read_conversations(data, need_answers=True)),
+        make_plan(config, Source(data), TargetInfo(folder)),
         drafter=dataclasses.replace(size.drafter, target_layer_ids=tuple(config.taps)),
     )
 

@@ -1,1 +1,1 @@
-"""From a file of conversations to token sequences, and their order."""
+"""From files of rows to token sequences on disk, and their order."""

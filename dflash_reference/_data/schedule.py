@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from .tokenize import Sample
+from .samples import Sample
 
 _ORDER, _ANCHORS = 0, 1  # independent random streams
 

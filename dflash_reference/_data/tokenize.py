@@ -1,131 +1,113 @@
-"""Conversations to token ids, with the assistant's tokens marked."""
+"""Conversations to samples, with the assistant's tokens marked and every row accounted for."""
 
+import json
 import logging
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
-import jinja2
 import numpy as np
-import numpy.typing as npt
 
-from .._errors import InputError, one_line
-from .readers import Conversation, Message
+from .._errors import InputError
+from .chat import ChatFormat, Turn
+from .counts import BadRow, Counts
+from .rows import Conversation
+from .samples import Sample
 
 _log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Sample:
-    ids: npt.NDArray[np.int32]
-    supervised: npt.NDArray[np.bool_]
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def anchor_candidates(self) -> npt.NDArray[np.intp]:
-        """Positions of supervised tokens that another one follows."""
-        return np.flatnonzero(self.supervised[:-1] & self.supervised[1:])
+_BATCH_CHARACTERS = 500_000
+_SECONDS_BETWEEN_LINES = 30.0
 
 
-class ChatFormat:
-    """The target's chat template, used so that each answer follows the prompt serving builds."""
+class _Row:
+    """A conversation's sequences so far: one, unless the template rewrites earlier turns."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        if not tokenizer.chat_template:
-            _log.warning(
-                "The target has no chat template, so each message is a plain line of text."
-            )
+    def __init__(self, conversation: Conversation, chat: ChatFormat, max_length: int) -> None:
+        self.place, self._max_length = conversation.source, max_length
+        self._turns = chat.turns(conversation)
+        # Each is its ids, and the runs of them that are answers.
+        self._sequences: list[tuple[list[int], list[slice]]] = []
+        self.changes: dict[str, None] = {}
+        self.flaw: BadRow | None = None
+        self.has_long_prompt = self.is_cut = False
 
-    def prompt_ids(self, conversation: Conversation) -> list[int]:
-        text = self._render(conversation.prompt, conversation.source, to_answer=True)
-        if not (ids := self._encode_prompt(text)):
-            raise InputError(f"{conversation.source}: the prompt is empty")
-        return ids
-
-    def sequences(
-        self, conversation: Conversation, max_length: int
-    ) -> Iterator[tuple[list[int], list[bool]]]:
-        """Yield ids and their supervision: once, unless the template rewrites earlier turns."""
-        ids: list[int] = []
-        supervised: list[bool] = []
-        for turn, message in enumerate(conversation.messages):
-            if message["role"] != "assistant":
-                continue
-            prompt, answer = self._split_turn(conversation, turn)
-            prompt_ids = self._encode_prompt(prompt)
-            if prompt_ids[: len(ids)] != ids:
-                yield ids, supervised
-                supervised = []
-            answer_ids = self.tokenizer.encode(answer, add_special_tokens=False, verbose=False)
-            supervised += [False] * (len(prompt_ids) - len(supervised)) + [True] * len(answer_ids)
-            ids = prompt_ids + answer_ids
-            if len(prompt_ids) >= max_length:
-                break
-        yield ids, supervised
-
-    def _split_turn(self, conversation: Conversation, turn: int) -> tuple[str, str]:
-        messages, source = conversation.messages, conversation.source
-        prompt = self._render(messages[:turn], source, to_answer=True)
-        if self.tokenizer.chat_template:
-            whole = self._render(messages[: turn + 1], source, to_answer=False)
-            if whole.startswith(prompt):
-                # The line break after the end-of-turn token is never generated.
-                return prompt, whole[len(prompt) :].rstrip()
-        return prompt, messages[turn]["content"] + (self.tokenizer.eos_token or "")
-
-    def _render(self, messages: list[Message], source: str, *, to_answer: bool) -> str:
-        if not self.tokenizer.chat_template:
-            return "".join(message["content"] + "\n" for message in messages)
+    def next_turn(self) -> Turn | None:
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=to_answer
-                )
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"{source}: the chat template failed: {one_line(error)}") from None
+            turn = None if self.has_long_prompt else next(self._turns, None)
+        except BadRow as error:
+            turn, self.flaw = None, error
+        self.changes.update(dict.fromkeys(turn.changes if turn else ()))
+        return turn
 
-    def _encode_prompt(self, text: str) -> list[int]:
-        # A template writes its own special tokens.
-        plain = not self.tokenizer.chat_template
-        return list(self.tokenizer.encode(text, add_special_tokens=plain, verbose=False))
+    def add(self, prompt: list[int], answer: list[int]) -> None:
+        answers: list[slice] = []
+        if self._sequences and prompt[: len(ids := self._sequences[-1][0])] == ids:
+            _, answers = self._sequences.pop()
+        answers.append(slice(len(prompt), len(prompt) + len(answer)))
+        self._sequences.append((prompt + answer, answers))
+        self.has_long_prompt = len(prompt) >= self._max_length - 1
+        self.is_cut |= len(prompt) + len(answer) > self._max_length
 
-
-def build_samples(
-    conversations: Iterable[Conversation], chat: ChatFormat, max_length: int
-) -> list[Sample]:
-    samples, rows, cut, skipped = [], 0, 0, 0
-    for conversation in conversations:
-        rows += 1
-        for ids, supervised in chat.sequences(conversation, max_length):
-            sample = Sample(
-                np.array(ids[:max_length], np.int32), np.array(supervised[:max_length], np.bool_)
-            )
+    def samples(self) -> Iterator[Sample]:
+        for ids, answers in self._sequences:
+            kept = np.array(ids[: self._max_length], np.int32)
+            sample = Sample(kept, np.zeros(len(kept), np.bool_))
+            for answer in answers:
+                sample.supervised[answer] = True
             if sample.anchor_candidates().size:
-                samples.append(sample)
-                cut += len(ids) > max_length
-            else:
-                skipped += 1
-    too_short = f"fewer than two answer tokens within --max-length {max_length}"
-    if not samples:
-        raise InputError(f"nothing to learn from: all {rows} rows have {too_short}")
-    _log.info(
-        "Data: %d samples, %d tokens, from %d rows", len(samples), sum(map(len, samples)), rows
-    )
-    if cut:
-        _log.warning("%d samples were cut at --max-length %d.", cut, max_length)
-    if skipped:
-        _log.warning("%d samples were skipped: they have %s.", skipped, too_short)
+                yield sample
+
+
+def tokenize(
+    conversations: Iterable[Conversation], chat: ChatFormat, max_length: int, counts: Counts
+) -> Iterator[tuple[str, Sample]]:
+    """Stream the samples, each with the place of its row."""
+    last_line = time.monotonic()
+    for batch in _batches(conversations, counts):
+        rows = unfinished = [_Row(conversation, chat, max_length) for conversation in batch]
+        while turns := {row: turn for row in unfinished if (turn := row.next_turn())}:
+            unfinished = list(turns)
+            for row, ids in zip(turns, chat.encode(list(turns.values())), strict=True):
+                row.add(*ids)
+        for row in rows:
+            yield from ((row.place, sample) for sample in _count(row, max_length, counts))
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            _log.info("Tokenized %s rows", f"{counts.read:,}")
+    if not counts.samples:
+        raise InputError(
+            f"nothing to learn from: no row has supervised tokens; {'; '.join(counts.reasons())}"
+        )
+
+
+def _batches(conversations: Iterable[Conversation], counts: Counts) -> Iterator[list[Conversation]]:
+    batch, size = [], 0
+    for conversation in conversations:
+        content = [conversation.messages, conversation.tools, conversation.text]
+        text = json.dumps(content, sort_keys=True, default=str)
+        counts.digest.update(text.encode())
+        batch.append(conversation)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _count(row: _Row, max_length: int, counts: Counts) -> list[Sample]:
+    if row.flaw:
+        counts.refuse(row.flaw, row.place)
+        return []
+    if not (samples := list(row.samples())):
+        too_long = f"the prompt fills --max-length {max_length}"
+        too_short = "the answer has fewer than two tokens"
+        counts.skipped.add(too_long if row.has_long_prompt else too_short, row.place)
+        return []
+    counts.used += 1
+    counts.samples += len(samples)
+    counts.tokens += sum(map(len, samples))
+    counts.supervised_tokens += sum(int(np.count_nonzero(each.supervised)) for each in samples)
+    if row.is_cut:
+        counts.cut.add(f"longer than --max-length {max_length}", row.place)
+    for change in row.changes:
+        counts.changed.add(change, row.place)
     return samples
-
-
-def token_mask(
-    samples: Iterable[Sample], vocab_size: int, *, answers_only: bool
-) -> npt.NDArray[np.bool_]:
-    """Mark the token ids that occur in the samples."""
-    seen = np.zeros(vocab_size, np.bool_)
-    for sample in samples:
-        seen[sample.ids[sample.supervised] if answers_only else sample.ids] = True
-    return seen

@@ -26,6 +26,14 @@ def check_block_verification(target: Target) -> None:
         )
 
 
+def decode_plainly(target: Target, prompt: list[int], max_new_tokens: int) -> list[int]:
+    session, stop_tokens = TargetSession(target, taps=()), target.stop_tokens
+    tokens = [session.extend(prompt)[0]]
+    while len(tokens) < max_new_tokens and tokens[-1] not in stop_tokens:
+        tokens.append(session.extend(tokens[-1:])[0])
+    return tokens
+
+
 class TargetSession:
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
         self._target, self._taps = target, taps

@@ -6,14 +6,14 @@ from pathlib import Path
 from torch import Tensor
 
 from .._config import DType
-from .._data.readers import Conversation
+from .._data.rows import Conversation
 from .._devices import make_current, resolve_device, resolve_dtype
 from .._errors import InputError
 from .._export import load_drafter
 from .._model.drafter import Drafter
 from .._model.layers import KeysValues
 from .._target import Target, TargetInfo
-from .session import TargetSession, check_block_verification
+from .session import TargetSession, check_block_verification, decode_plainly
 
 
 class Speculator:
@@ -42,11 +42,7 @@ class Speculator:
         return self._ends.greedy_tokens(hidden[1:])
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
-        session = TargetSession(self._target, taps=())
-        tokens = [session.extend(prompt)[0]]
-        while len(tokens) < max_new_tokens and tokens[-1] not in self._stop_tokens:
-            tokens.append(session.extend(tokens[-1:])[0])
-        return tokens
+        return decode_plainly(self._target, prompt, max_new_tokens)
 
     def stream_text(self, prompt: list[int], max_new_tokens: int) -> Iterator[str]:
         ids: list[int] = []
@@ -72,14 +68,17 @@ def load_speculator(
     dtype_name: DType | None,
     conversations: Iterable[Conversation],
     max_new_tokens: int,
+    trust_remote_code: bool = False,
+    thinking: bool | None = None,
 ) -> tuple[Speculator, list[list[int]]]:
     """Load both models and tokenize the prompts. The target's weights come last."""
     device = resolve_device(device_name)
     dtype = resolve_dtype(dtype_name, device)
-    drafter, remembered = load_drafter(folder)
+    drafter, remembered, trained_thinking = load_drafter(folder)
     if not (name := target_name or remembered):
         raise InputError(f"the drafter in {folder} does not record its target: give --target")
-    info, shape = TargetInfo(name), drafter.config
+    info = TargetInfo(name, trust_remote_code, trained_thinking if thinking is None else thinking)
+    shape = drafter.config
     wanted = shape.hidden_size, shape.vocab_size, shape.num_target_layers
     found = info.config.hidden_size, info.config.vocab_size, info.config.num_hidden_layers
     if wanted != found:

@@ -1,1 +1,1 @@
-"""Threads and the queue between them."""
+"""Threads, processes, and what passes between them."""

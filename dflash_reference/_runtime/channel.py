@@ -1,9 +1,12 @@
 """A queue that is bounded in bytes and hands out items by number, whenever they were made."""
 
+import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
+
+from .pulse import wait_until
 
 T = TypeVar("T")
 
@@ -15,14 +18,15 @@ class Closed(Exception):
 class Channel(Generic[T]):
     """Producers `reserve` room and then `put`; the one consumer of each number `take`s it.
 
-    Room is granted in order of number, from 0. So the item that is needed next always has room,
+    Room is granted in the order of `numbers`. So the item that is needed next always has room,
     and items still being made count towards the bound. `_changed` guards every attribute.
     """
 
-    def __init__(self, capacity: float = math.inf) -> None:
+    def __init__(self, capacity: float = math.inf, numbers: Iterator[int] | None = None) -> None:
         self._capacity = capacity
         self._changed = threading.Condition()
-        self._next = 0
+        self._numbers = numbers or itertools.count()
+        self._next = next(self._numbers, None)
         self._used = 0
         self._sizes: dict[int, int] = {}
         self._ready: dict[int, T] = {}
@@ -35,7 +39,7 @@ class Channel(Generic[T]):
             self._wait(lambda: number == self._next and self._used + size <= self._capacity)
             self._sizes[number] = size
             self._used += size
-            self._next += 1
+            self._next = next(self._numbers, None)
             self._changed.notify_all()
 
     def put(self, number: int, item: T) -> None:
@@ -50,6 +54,17 @@ class Channel(Generic[T]):
             self._changed.notify_all()
             return self._ready.pop(number)
 
+    def take_all(self, numbers: range) -> list[T]:
+        """All of these unreserved items or none. If all are there, closing does not stop this."""
+
+        def are_ready() -> bool:
+            return all(number in self._ready for number in numbers)
+
+        with self._changed:
+            if not are_ready():
+                self._wait(are_ready)
+            return list(map(self._ready.pop, numbers))
+
     def close(self) -> None:
         """Make every wait, now or later, raise `Closed`."""
         with self._changed:
@@ -63,6 +78,9 @@ class Channel(Generic[T]):
             return sum(self._sizes.get(number, 0) for number in self._ready) / self._capacity
 
     def _wait(self, condition: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self._closed or condition())
+        def is_over() -> bool:
+            return self._closed or condition()
+
+        wait_until(lambda seconds: self._changed.wait_for(is_over, seconds))
         if self._closed:
             raise Closed

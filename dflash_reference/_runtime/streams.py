@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .pulse import beat
+
 # Torch rounds pinned memory up to powers of two, and keeps each size's peak for good. Pieces of one
 # size serve samples of any length.
 _PIECE_BYTES = 2**24
@@ -66,6 +68,7 @@ class Pacer:
         self._marks: collections.deque[Mark] = collections.deque()
 
     def before_piece(self) -> None:
+        beat()
         self._marks.append(Mark(self._device))
         if len(self._marks) >= self._lead:
             self._marks.popleft().wait()

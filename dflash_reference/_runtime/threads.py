@@ -1,14 +1,14 @@
 """Threads that live and die together."""
 
-import contextvars
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
-from threading import BrokenBarrierError
 from typing import Self
 
 from .channel import Closed
+from .pulse import Pulse, start_thread
 
 _log = logging.getLogger(__name__)
 
@@ -19,20 +19,16 @@ _PATIENCE_SECONDS = 3.0
 class Crew:
     """A `with` block that owns threads. The first failure stops them all and leaves the block.
 
-    `wake_all` must make every thread's waits raise `Closed` or `BrokenBarrierError`.
+    `wake_all` must make every thread's waits raise `Closed`.
     """
 
     def __init__(self, wake_all: Callable[[], None]) -> None:
         self._wake_all = wake_all
-        self._threads: list[threading.Thread] = []
+        self._pulses: list[Pulse] = []
         self._failures: list[BaseException] = []
 
     def start(self, name: str, work: Callable[[], None]) -> None:
-        # From torch 2.12, compiler settings live in context variables, which threads start without.
-        run = contextvars.copy_context().run
-        thread = threading.Thread(target=run, args=(self._run, work), name=name, daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._pulses.append(start_thread(name, functools.partial(self._run, work)))
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -48,18 +44,21 @@ class Crew:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is None and not self._failures:
-            for thread in self._threads:
-                thread.join()
+            for pulse in self._pulses:
+                pulse.thread.join()
         else:
             self._stop()
-        if self._failures and (error is None or isinstance(error, Closed | BrokenBarrierError)):
+        if self._failures and (error is None or isinstance(error, Closed)):
             cause = self._failures[0]
             raise cause from cause.__cause__
 
     def _stop(self) -> None:
         self._wake_all()
+        for pulse in self._pulses:
+            pulse.interruption = Closed()
+        threads = [pulse.thread for pulse in self._pulses]
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for thread in self._threads:
+        for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        if busy := [thread.name for thread in self._threads if thread.is_alive()]:
+        if busy := [thread.name for thread in threads if thread.is_alive()]:
             _log.warning("Still busy, and will end after the current call: %s", ", ".join(busy))

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import torch
 
+from .barrier import Barrier
+from .pulse import wait_until
+
 _log = logging.getLogger(__name__)
 
 _SKIPPED_STEPS, _TRACED_STEPS = 2, 3
@@ -19,11 +22,11 @@ class Trace:
     Drafter threads wait for it between two steps, and target threads between two passes.
     """
 
-    def __init__(self, path: Path | None, steps: int, drafter_threads: int) -> None:
+    def __init__(self, path: Path | None, steps: range, drafter_threads: int) -> None:
         self._path = path
-        last = min(_SKIPPED_STEPS + _TRACED_STEPS, steps)
-        self._switches = {max(last - _TRACED_STEPS, 0), last} if path and steps else set()
-        self._barrier = threading.Barrier(drafter_threads + 1)
+        traced = steps[: _SKIPPED_STEPS + _TRACED_STEPS][-_TRACED_STEPS:]
+        self._switches = {traced.start, traced.stop} if path and steps else set()
+        self._barrier = Barrier(drafter_threads + 1)
         self._changed = threading.Condition()  # guards the next two
         self._paused, self._passes = False, 0
         self._profiler: torch.profiler.profile | None = None
@@ -31,7 +34,7 @@ class Trace:
     @contextlib.contextmanager
     def target_pass(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._paused)
+            wait_until(lambda seconds: self._changed.wait_for(lambda: not self._paused, seconds))
             self._passes += 1
         try:
             with torch.profiler.record_function("target pass"):
@@ -64,7 +67,7 @@ class Trace:
             self._barrier.wait()
 
     def abort(self) -> None:
-        self._barrier.abort()
+        self._barrier.close()
 
     def close(self) -> None:
         """A failed run leaves the trace so far."""
@@ -76,7 +79,9 @@ class Trace:
         with self._changed:
             try:
                 self._paused = True
-                self._changed.wait_for(lambda: not self._passes)
+                wait_until(
+                    lambda seconds: self._changed.wait_for(lambda: not self._passes, seconds)
+                )
                 yield
             finally:
                 self._paused = False

@@ -1,12 +1,13 @@
 """Drafter threads: which samples each takes, and its part of every optimizer step."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .._data.tokenize import Sample
+from .._data.samples import Sample
 from .._devices import make_current
 from .._model.masks import TILE
 from .._runtime.channel import Channel
@@ -29,26 +30,15 @@ class Report(NamedTuple):
 
 
 def share_out(plan: Plan, step: int) -> list[list[int]]:
-    """Each thread's positions. The costliest sample goes first, to the thread with least to do."""
-    blocks = {
-        position: min(len(plan.sample_at(position).anchor_candidates()), plan.anchors)
-        for position in plan.schedule.positions(step)
-    }
-    shares: list[list[int]] = [[] for _ in plan.drafter_devices]
-    loads = [0] * len(shares)
-    for position in sorted(blocks, key=lambda position: -blocks[position]):
-        rank = loads.index(min(loads))
-        shares[rank].append(position)
-        loads[rank] += blocks[position]
-    # In the queue's order, or a thread could wait for a sample that has no room until it takes one.
-    return list(map(sorted, shares))
+    """Each thread's positions."""
+    return plan.deal(plan.own_positions(step), len(plan.drafter_devices))
 
 
 def split_into_packs(plan: Plan, positions: list[int]) -> list[list[int]]:
     packs: list[list[int]] = []
     room = 0
     for position in positions:
-        length = len(plan.sample_at(position))
+        length = plan.length_at(position)
         if length > room:
             packs.append([])
             room = plan.shapes.context_rows[0]
@@ -64,21 +54,30 @@ class DrafterWorker:
         self._plan, self._rank, self._replica = plan, rank, replica
         self._packer, self._optimizer = packer, optimizer
 
-    def run(self, queue: Channel[Delivery], reports: Channel[Report], trace: Trace) -> None:
+    def run(
+        self,
+        queue: Channel[Delivery],
+        reports: Channel[Report],
+        permits: Channel[None],
+        trace: Trace,
+    ) -> None:
         plan = self._plan
         self.warm_up()
         previous = Mark(self._replica.device)
-        for step in range(plan.schedule.steps):
+        for step in plan.steps:
+            number = step * len(plan.drafter_devices) + self._rank
             with trace.drafter_step(step):
-                report = self.step(step, queue.take, previous)
-            reports.put(step * len(plan.drafter_devices) + self._rank, report)
+                report = self.step(
+                    step, queue.take, previous, functools.partial(permits.take, number)
+                )
+            reports.put(number, report)
             previous = report.whole.end
 
     def warm_up(self) -> None:
         """Train on made-up samples of every shape, and throw the gradients away."""
         plan, shapes = self._plan, self._plan.shapes
         make_current(self._replica.device)
-        if not shapes.fixed or not plan.schedule.steps:
+        if not shapes.fixed or not plan.steps:
             return
         final = torch.ones(TILE, plan.drafter.hidden_size, dtype=plan.drafter_dtype)
         taps, soft = (
@@ -99,7 +98,13 @@ class DrafterWorker:
         self._replica.reset()
         Mark(self._replica.device).wait()
 
-    def step(self, step: int, take: Callable[[int], Delivery], previous: Mark) -> Report:
+    def step(
+        self,
+        step: int,
+        take: Callable[[int], Delivery],
+        previous: Mark,
+        before_update: Callable[[], None] = lambda: None,
+    ) -> Report:
         plan, schedule = self._plan, self._plan.schedule
         work, target_work = [], []
         for positions in split_into_packs(plan, share_out(plan, step)[self._rank]):
@@ -117,6 +122,7 @@ class DrafterWorker:
             work.append(self._replica.accumulate(pack, [each.states for each in deliveries]))
             target_work += [each.work for each in deliveries if each.work]
         learning_rate = learning_rate_at(step, schedule.steps, plan.learning_rate)
+        before_update()
         update = self._optimizer.step(self._rank, learning_rate)
         whole = Span(previous, Mark(self._replica.device))
         return Report(update, whole, [*work, update.work], target_work)

@@ -3,17 +3,22 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._runtime.barrier import Barrier
+from .._runtime.processes import Processes
 from .._runtime.streams import Mark, SideStream, Span
+from .._storage import HostTensor
 from .replica import Replica
 
 _WARM_UP_SHARE = 0.04
 _MAX_GRADIENT_NORM = 1.0
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_UPDATE_PATIENCE_SECONDS = 15.0
 
 
 class Update(NamedTuple):
@@ -24,12 +29,12 @@ class Update(NamedTuple):
     def loss_and_gradient_norm(self) -> tuple[float, float]:
         self.work.end.wait()
         loss, norm = self.figures.tolist()
-        if not math.isfinite(loss + norm):
-            raise FloatingPointError(
-                f"the loss is {loss} and the gradient norm {norm}: lower --learning-rate, or check "
-                "that the target's hidden states are finite"
-            )
         return loss, norm
+
+
+def weights_in(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of what `ShardedOptimizer.snapshot` gave."""
+    return {key.removeprefix("weight/"): state[key] for key in state if key.startswith("weight/")}
 
 
 def learning_rate_at(step: int, steps: int, peak: float) -> float:
@@ -45,15 +50,25 @@ class ShardedOptimizer:
 
     Barriers, not locks, separate the phases in which threads read and write each other's tensors.
     Every sum runs in a fixed order. On a GPU the barriers order the queueing of work, and no thread
-    waits for its results.
+    waits for its results. An update that one thread begins, all finish, so a run that is stopped at
+    any moment holds the state after a whole step.
     """
 
-    def __init__(self, replicas: list[Replica], weights: dict[str, Tensor]) -> None:
-        self._replicas = replicas
-        self._barrier = threading.Barrier(len(replicas))
+    def __init__(
+        self,
+        replicas: list[Replica],
+        weights: dict[str, Tensor],
+        processes: Processes | None = None,
+    ) -> None:
+        self._replicas, self._processes = replicas, processes or Processes()
+        self._summed, self._updated_all = Barrier(len(replicas)), Barrier(len(replicas))
+        self._ready_to_update = Barrier(len(replicas), on_opening=self._begin_update)
+        self._changed = threading.Condition()  # guards the next three
+        self._steps, self._updating, self._is_torn = 0, 0, False
+        self._loss_weight_of_all = 0.0
         self._shards: list[dict[str, Tensor]] = [{} for _ in replicas]
         sizes = [0] * len(replicas)
-        for name, weight in sorted(weights.items(), key=lambda item: -item[1].numel()):
+        for name, weight in sorted(weights.items(), key=lambda item: (-item[1].numel(), item[0])):
             rank = sizes.index(min(sizes))
             self._shards[rank][name] = weight.to(replicas[rank].device, torch.float32, copy=True)
             sizes[rank] += weight.numel()
@@ -67,27 +82,92 @@ class ShardedOptimizer:
         self._partial_sums = [torch.zeros(2) for _ in replicas]
         devices = list(dict.fromkeys(replica.device for replica in replicas))
         self._side_streams = [{device: SideStream(device) for device in devices} for _ in replicas]
+        self._downloads = {device: SideStream(device) for device in devices}
 
     @property
     def master_weights(self) -> dict[str, Tensor]:
         return {name: weight for shard in self._shards for name, weight in shard.items()}
 
+    @property
+    def whole_step(self) -> int | None:
+        """How many updates the state holds, unless one is half done."""
+        with self._changed:
+            return None if self._updating or self._is_torn else self._steps
+
+    def snapshot(self) -> dict[str, HostTensor]:
+        """Copy the weights and moments to the host, beside other work but between two updates."""
+        state, arrivals = {}, []
+        for shard, optimizer in zip(self._shards, self._optimizers, strict=True):
+            for name, master in shard.items():
+                parts = [master, *(optimizer.state[master][moment] for moment in _MOMENTS)]
+                copies, arrival = self._downloads[master.device].download(
+                    list(map(torch.flatten, parts))
+                )
+                arrivals.append(arrival)
+                for kind, pieces in zip(("weight", *_MOMENTS), copies, strict=True):
+                    state[f"{kind}/{name}"] = HostTensor(master.shape, pieces)
+        for arrival in arrivals:
+            arrival.wait()
+        return dict(sorted(state.items()))
+
+    def restore_moments(self, state: Mapping[str, Tensor], steps: int) -> None:
+        self._steps = steps
+        for shard, optimizer in zip(self._shards, self._optimizers, strict=True):
+            for name, master in shard.items():
+                moments = {kind: state[f"{kind}/{name}"].to(master, copy=True) for kind in _MOMENTS}
+                optimizer.state[master] = {"step": master.new_full((), steps), **moments}
+
     def abort(self) -> None:
-        self._barrier.abort()
+        """Let no further update begin."""
+        self._summed.close()
+        self._ready_to_update.close()
+
+    def await_update(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._updating, _UPDATE_PATIENCE_SECONDS)
+
+    def _begin_update(self) -> None:
+        with self._changed:
+            self._steps, self._updating = self._steps + 1, len(self._replicas)
+
+    @contextlib.contextmanager
+    def _part_of_update(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._is_torn = True
+            self._updated_all.close()
+            raise
+        finally:
+            with self._changed:
+                self._updating -= 1
+                self._changed.notify_all()
 
     @torch.no_grad()
     def step(self, rank: int, learning_rate: float) -> Update:
         own, shard = self._replicas[rank], self._shards[rank]
         gradients = [own.gradients[name] for name in shard]
-        self._barrier.wait()  # every replica has queued its whole backward pass
+        self._summed.wait()  # every replica has queued its whole backward pass
         loss_weight = math.fsum(replica.loss_weight for replica in self._replicas)
         start = self._add_others_gradients(rank)
+        if self._processes.launch.size > 1:
+            loss_weight = self._add_other_processes(rank, loss_weight)
         norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
         self._partial_sums[rank] = torch.stack(
             [torch.stack(norms).double().square().sum(), own.loss]
         )
 
-        self._barrier.wait()  # work queued from here on follows every reader of the gradients
+        self._ready_to_update.wait()  # later work follows every reader of the gradients
+        with self._part_of_update():
+            figures = self._update(rank, gradients, loss_weight, learning_rate)
+            self._updated_all.wait()  # every shard's update is queued
+            self._fetch_others_weights(rank)
+        return Update(figures, learning_rate, Span(start, self._updated[rank]))
+
+    def _update(
+        self, rank: int, gradients: list[Tensor], loss_weight: float, learning_rate: float
+    ) -> Tensor:
+        own, shard = self._replicas[rank], self._shards[rank]
         squares, loss = torch.stack([sums.to(own.device) for sums in self._partial_sums]).sum(0)
         norm = squares.sqrt() / loss_weight
         if gradients:
@@ -102,10 +182,25 @@ class ShardedOptimizer:
         own.reset()
         figures = torch.stack([loss / loss_weight, norm]).to("cpu", non_blocking=True)
         self._updated[rank] = Mark(own.device)
+        return figures
 
-        self._barrier.wait()  # every shard's update is queued
-        self._fetch_others_weights(rank)
-        return Update(figures, learning_rate, Span(start, self._updated[rank]))
+    def _add_other_processes(self, rank: int, loss_weight: float) -> float:
+        """The first thread sends everything, by name: other processes may split it otherwise."""
+        self._summed.wait()
+        if rank == 0:
+            first, *others = self._replicas
+            for other in others:
+                first.loss += other.loss.to(first.device)
+                other.loss.zero_()
+            sums = [
+                self._replicas[owner].gradients[name]
+                for name, owner in sorted(self._owners.items())
+            ]
+            self._loss_weight_of_all = self._processes.add_up(
+                loss_weight, [first.loss, *sums], first.device
+            )
+        self._summed.wait()
+        return self._loss_weight_of_all
 
     def _add_others_gradients(self, rank: int) -> Mark:
         """Fetch each once it is complete, beside the backward of earlier layers.

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .._data.tokenize import Sample
+from .._data.samples import Sample
 from .._model.loss import ROW_MULTIPLE
 from .._model.masks import Blocks
 from .shapes import Shapes

@@ -3,27 +3,27 @@
 import contextlib
 import functools
 import logging
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._data.tokenize import token_mask
 from .._metrics import StepMetrics
 from .._model.drafter import FrozenEnds, initial_weights
 from .._model.loss import Scorer
-from .._runtime.channel import Channel
+from .._runtime.channel import Channel, Closed
 from .._runtime.compiling import compiler_settings
+from .._runtime.processes import Processes
+from .._runtime.pulse import beat
 from .._runtime.threads import Crew
 from .._runtime.trace import Trace
 from .._target import Target
-from .balance import Balance
 from .compiled import StepFunctions
 from .drafter_worker import DrafterWorker, Report
-from .optimizer import ShardedOptimizer
+from .meter import Meter
+from .optimizer import ShardedOptimizer, weights_in
 from .packing import Indices, Packer
 from .plan import Plan
 from .replica import Replica
@@ -36,7 +36,14 @@ _log = logging.getLogger(__name__)
 class Pipeline:
     """Which thread handles which sample follows from the schedule, never from who is free."""
 
-    def __init__(self, plan: Plan, targets: dict[torch.device, Target]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        targets: dict[torch.device, Target],
+        state: Mapping[str, Tensor] | None = None,
+        processes: Processes | None = None,
+    ) -> None:
+        """`state` is a checkpoint's."""
         self._plan, config = plan, plan.config
         self._compiles_target = (
             plan.target_devices[0].type == "cuda" and config.compile is not False
@@ -49,19 +56,28 @@ class Pipeline:
         self.target_workers = [TargetWorker(plan, *ranked, kept) for ranked in enumerate(readers)]
 
         ends, head_row_of_token = _training_head(plan, targets[plan.target_devices[0]].ends)
-        weights = initial_weights(plan.drafter, config.seed)
+        weights = weights_in(state) if state else initial_weights(plan.drafter, config.seed)
         self._replicas = _make_replicas(plan, weights, ends)
-        self._optimizer = ShardedOptimizer(self._replicas, weights)
+        self.optimizer = ShardedOptimizer(self._replicas, weights, processes)
+        if state:
+            self.optimizer.restore_moments(state, plan.steps.start)
         packer = Packer(
             plan.shapes,
             plan.drafter.block_size,
             plan.loss_decay,
             None if soft else head_row_of_token,
         )
+        self._meter: Meter | None = None
         self.drafter_workers = [
-            DrafterWorker(plan, rank, replica, packer, self._optimizer)
+            DrafterWorker(plan, rank, replica, packer, self.optimizer)
             for rank, replica in enumerate(self._replicas)
         ]
+
+    def frozen_ends(self, target: Target) -> FrozenEnds:
+        """With the whole head, on the first drafter's device."""
+        if self._plan.config.vocabulary == "full":
+            return self._replicas[0].scorer.ends
+        return target.ends.to(self._replicas[0].device, self._plan.drafter_dtype)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -75,14 +91,26 @@ class Pipeline:
     def run(
         self, on_step: Callable[[StepMetrics], None], trace_path: Path | None = None
     ) -> dict[str, Tensor]:
-        """Train, calling `on_step` in this thread. Return the master weights."""
-        plan, steps = self._plan, self._plan.schedule.steps
-        queue: Channel[Delivery] = Channel(plan.queue_bytes)
+        """Train, calling `on_step` in this thread. Return the master weights.
+
+        The next step's forward and backward run beside `on_step`, and its update waits for it. So
+        `on_step` may read the optimizer, and no update follows a step that was not finite.
+        """
+        plan, steps, ranks = self._plan, self._plan.steps, len(self.drafter_workers)
+        queue: Channel[Delivery] = Channel(plan.queue_bytes, plan.positions_left())
         reports: Channel[Report] = Channel()
-        trace = Trace(trace_path, steps, len(self.drafter_workers))
+        permits: Channel[None] = Channel()
+        trace = Trace(trace_path, steps, ranks)
+        self._meter = meter = Meter(plan, reports, queue)
 
         def wake_all() -> None:
-            for wake in (queue.close, reports.close, trace.abort, self._optimizer.abort):
+            for wake in (
+                queue.close,
+                reports.close,
+                permits.close,
+                trace.abort,
+                self.optimizer.abort,
+            ):
                 wake()
 
         if plan.shapes.fixed and steps:
@@ -91,41 +119,29 @@ class Pipeline:
             for rank, target in enumerate(self.target_workers):
                 crew.start(f"target-{rank}", functools.partial(target.run, queue, trace))
             for rank, drafter in enumerate(self.drafter_workers):
-                crew.start(f"drafter-{rank}", functools.partial(drafter.run, queue, reports, trace))
-            trace.after_steps(0, is_end=False)
-            for metrics in self._metrics(reports, queue):
-                on_step(metrics)
-                trace.after_steps(metrics.step, is_end=metrics.step == steps)
-        return self._optimizer.master_weights
+                work = functools.partial(drafter.run, queue, reports, permits, trace)
+                crew.start(f"drafter-{rank}", work)
+            try:
+                trace.after_steps(steps.start, is_end=False)
+                for step in steps:
+                    beat()
+                    for rank in range(ranks):
+                        permits.put(step * ranks + rank, None)
+                    on_step(meter.read_step())
+                    trace.after_steps(step + 1, is_end=step + 1 == steps.stop)
+            except BaseException:
+                wake_all()
+                self.optimizer.await_update()
+                raise
+        return self.optimizer.master_weights
 
-    def _metrics(self, reports: Channel[Report], queue: Channel[Delivery]) -> Iterator[StepMetrics]:
-        """Only this thread waits for results from the devices."""
-        plan, schedule, ranks = self._plan, self._plan.schedule, len(self.drafter_workers)
-        balance = Balance(plan.target_devices, plan.drafter_devices, schedule.batch_size)
-        started, elapsed = time.perf_counter(), 0.0
-        for step in range(schedule.steps):
-            each = [reports.take(step * ranks + rank) for rank in range(ranks)]
-            loss, norm = each[0].update.loss_and_gradient_norm()
-            seconds = each[0].whole.seconds()
-            elapsed = elapsed + seconds if step else time.perf_counter() - started
-            tokens = sum(len(plan.sample_at(position)) for position in schedule.positions(step))
-            yield StepMetrics(
-                step=step + 1,
-                total_steps=schedule.steps,
-                loss=loss,
-                gradient_norm=norm,
-                learning_rate=each[0].update.learning_rate,
-                tokens=tokens,
-                tokens_per_second=tokens / seconds,
-                queue_fill=queue.fill,
-                elapsed_seconds=elapsed,
-                **balance.add_step(
-                    tokens,
-                    seconds,
-                    sum(span.seconds() for report in each for span in report.target_work),
-                    [sum(span.seconds() for span in report.work) for report in each],
-                ),
-            )
+    def latest_metrics(self) -> StepMetrics | None:
+        """After a failure. The last step may have ended too late for `on_step`."""
+        if self._meter is None:
+            return None
+        with contextlib.suppress(Closed, FloatingPointError):
+            self._meter.read_step()
+        return self._meter.latest
 
 
 def load_targets(plan: Plan) -> dict[torch.device, Target]:
@@ -160,7 +176,7 @@ def _training_head(plan: Plan, ends: FrozenEnds) -> tuple[FrozenEnds, Indices]:
     """The head that the loss uses, and each token's row in it."""
     if plan.config.vocabulary == "full":
         return ends, np.arange(plan.drafter.vocab_size)
-    seen = token_mask(plan.samples, plan.drafter.vocab_size, answers_only=True)
+    seen = plan.samples.answer_tokens
     return ends.with_head_rows(torch.from_numpy(np.flatnonzero(seen))), seen.cumsum() - 1
 
 

@@ -3,21 +3,26 @@
 Every check that can be made without the target's weights is made here.
 """
 
+import dataclasses
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._config import TrainConfig
-from .._data.readers import Conversation
+from .._data.counts import Counts
+from .._data.samples import Sample, SampleStore
 from .._data.schedule import Schedule
-from .._data.tokenize import Sample, build_samples, token_mask
+from .._data.sources import Source
+from .._data.tokenize import tokenize
 from .._devices import check_cpu_compiler, has_fp8, resolve_dtype, resolve_roles
 from .._errors import InputError
+from .._launch import Launch
 from .._model.config import FULL, SLIDING, DrafterConfig
 from .._model.products import FP8_MULTIPLE
 from .._target import TargetInfo
@@ -76,9 +81,13 @@ class Plan:
     config: TrainConfig
     target: TargetInfo
     drafter: DrafterConfig
-    samples: list[Sample]
+    samples: SampleStore
+    counts: Counts
+    max_length: int
     longest_sample: int
     schedule: Schedule
+    steps: range  # that are left to take, from 0
+    launch: Launch
     target_devices: list[torch.device]
     drafter_devices: list[torch.device]
     target_dtype: torch.dtype
@@ -95,6 +104,56 @@ class Plan:
     def sample_at(self, position: int) -> Sample:
         return self.samples[self.schedule.sample_at(position)]
 
+    def length_at(self, position: int) -> int:
+        return self.samples.lengths[self.schedule.sample_at(position)]
+
+    def deal(self, positions: Sequence[int], hands: int) -> list[list[int]]:
+        """The costliest sample goes first, to the hand with least to do."""
+        candidates = self.samples.candidate_counts
+        blocks = {
+            at: min(candidates[self.schedule.sample_at(at)], self.anchors) for at in positions
+        }
+        shares: list[list[int]] = [[] for _ in range(hands)]
+        loads = [0] * hands
+        for position in sorted(blocks, key=lambda position: -blocks[position]):
+            hand = loads.index(min(loads))
+            shares[hand].append(position)
+            loads[hand] += blocks[position]
+        # In the queue's order: a later sample may have no room until an earlier one is taken.
+        return list(map(sorted, shares))
+
+    def own_positions(self, step: int) -> list[int]:
+        """This process's share of the step's batch."""
+        return self.deal(self.schedule.positions(step), self.launch.size)[self.launch.rank]
+
+    def positions_left(self) -> Iterator[int]:
+        return (position for step in self.steps for position in self.own_positions(step))
+
+    def resolved(self) -> TrainConfig:
+        """The settings, with the defaults that were chosen."""
+        config, drafter = self.config, self.drafter
+        recipe = RECIPES[self.drafter_devices[0].type]
+        chosen: dict[str, Any] = {
+            "target": self.target.name,
+            "epochs": config.epochs or (recipe.epochs if config.steps is None else None),
+            "target_devices": list(map(str, self.target_devices)),
+            "drafter_devices": list(map(str, self.drafter_devices)),
+            "batch_size": self.schedule.batch_size,
+            "learning_rate": self.learning_rate,
+            "max_length": config.max_length or recipe.max_length,
+            "anchors": self.anchors,
+            "block_size": drafter.block_size,
+            "layers": len(drafter.layer_types),
+            "taps": list(drafter.target_layer_ids),
+            "loss_decay": self.loss_decay,
+            "mask_token_id": drafter.mask_token_id,
+            "chunk_slots": config.chunk_slots or recipe.chunk_slots,
+        }
+        if self.target_devices[0].type == self.drafter_devices[0].type:  # or each has its own
+            chosen["dtype"] = str(self.drafter_dtype).removeprefix("torch.")
+            chosen["compile"] = self.compile_layers
+        return dataclasses.replace(config, **chosen)
+
     def describe(self) -> str:
         drafter = self.drafter
         return (
@@ -105,10 +164,20 @@ class Plan:
             f"{', '.join(map(str, self.drafter_devices))}\n"
             f"Run: {self.schedule.steps} steps of {self.schedule.batch_size} samples, up to "
             f"{self.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
+            + f" in each of {self.launch.size} processes"
+            * (self.launch.size > 1)
         ).replace("in torch.", "in ")
 
 
-def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Plan:
+def make_plan(
+    config: TrainConfig,
+    data: Source,
+    target: TargetInfo,
+    launch: Launch | None = None,
+    first_step: int = 0,
+    scratch: Path | None = None,
+) -> Plan:
+    launch = launch or Launch()
     target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     if config.compile and not on_gpu:
@@ -116,34 +185,40 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     compile_layers = on_gpu if config.compile is None else config.compile
     if config.cuda_graphs and not (on_gpu and compile_layers):
         raise InputError("--cuda-graphs needs compiled layers, on drafter devices that are GPUs")
-    batch_size = config.batch_size or max(recipe.batch_size, len(drafter_devices))
-    if batch_size < len(drafter_devices):
-        raise InputError(
-            f"--batch-size {batch_size} leaves some of {len(drafter_devices)} drafter threads idle"
-        )
+    threads = len(drafter_devices) * launch.size
+    batch_size = config.batch_size or max(recipe.batch_size, threads)
+    if batch_size < threads:
+        problem = f"--batch-size {batch_size} leaves some of {threads} drafter threads idle"
+        if not first_step:
+            raise InputError(problem)
+        _log.warning("The run's %s.", problem)
 
-    target = TargetInfo(config.target)
     target.check_kernels(target_devices, config.allow_slow_kernels)
-    max_length = config.max_length or recipe.max_length
-    max_length = min(max_length, target.position_limit or max_length)
-    samples = build_samples(conversations, target.chat, max_length)
+    max_length = target.longest_sample(config.max_length or recipe.max_length)
+    samples, counts = _tokenize(data, target, max_length, scratch)
     drafter = _drafter_config(config, recipe, target, samples)
     if config.steps is None:
         length = (config.epochs or recipe.epochs) * len(samples)
     else:
         length = config.steps * batch_size
+    schedule = Schedule(len(samples), length, batch_size, config.seed)
+    if schedule.steps < first_step:
+        raise InputError(
+            f"the run has taken {first_step} steps, and cannot end at {schedule.steps}"
+        )
+    own_batch = math.ceil(batch_size / launch.size)
 
     drafter_dtype = resolve_dtype(config.dtype, drafter_devices[0])
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
-    longest_sample = max(map(len, samples))
+    longest_sample = max(samples.lengths)
     # Launching a pass takes the GIL for the same time whatever its length, so many threads need
     # longer passes.
     target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
-    target_tokens = min(target_tokens, batch_size * longest_sample)
+    target_tokens = min(target_tokens, own_batch * longest_sample)
     passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
-    queue_bytes = largest * batch_size + passes * max(largest, target_tokens * bytes_per_token)
+    queue_bytes = largest * own_batch + passes * max(largest, target_tokens * bytes_per_token)
     if config.queue_gib is not None:
         queue_bytes = int(config.queue_gib * GIB)
     if queue_bytes < largest:
@@ -152,7 +227,7 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
         _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
     anchors = config.anchors or recipe.anchors
-    share = math.ceil(batch_size / len(drafter_devices))
+    share = math.ceil(batch_size / threads)
     chunk_slots = config.chunk_slots or recipe.chunk_slots
     shapes = Shapes.up_to(
         tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
@@ -165,8 +240,12 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
         target=target,
         drafter=drafter,
         samples=samples,
+        counts=counts,
+        max_length=max_length,
         longest_sample=longest_sample,
-        schedule=Schedule(len(samples), length, batch_size, config.seed),
+        schedule=schedule,
+        steps=range(first_step, schedule.steps),
+        launch=launch,
         target_devices=target_devices,
         drafter_devices=drafter_devices,
         target_dtype=resolve_dtype(config.dtype, target_devices[0]),
@@ -183,6 +262,18 @@ def make_plan(config: TrainConfig, conversations: Iterable[Conversation]) -> Pla
     )
 
 
+def _tokenize(
+    data: Source, target: TargetInfo, max_length: int, scratch: Path | None
+) -> tuple[SampleStore, Counts]:
+    counts = Counts(data.skip_malformed)
+    placed = tokenize(data.read(counts, need_answers=True), target.chat, max_length, counts)
+    samples = SampleStore((sample for _, sample in placed), target.config.vocab_size, scratch)
+    _log.info("Data: %s", counts.summary())
+    for line in counts.reasons():
+        _log.warning("  %s", line)
+    return samples, counts
+
+
 def _check_fp8(
     config: TrainConfig, drafter: DrafterConfig, devices: list[torch.device], dtype: torch.dtype
 ) -> None:
@@ -197,7 +288,7 @@ def _check_fp8(
 
 
 def _drafter_config(
-    config: TrainConfig, recipe: _Recipe, target: TargetInfo, samples: list[Sample]
+    config: TrainConfig, recipe: _Recipe, target: TargetInfo, samples: SampleStore
 ) -> DrafterConfig:
     """Only listed values come from the target: its partial or scaled RoPE must not."""
     source, depth = target.config, target.config.num_hidden_layers
@@ -251,16 +342,14 @@ def attention_shape(source: Any) -> tuple[int, int, int]:
     return heads, max(heads // 4, 1), head_dim
 
 
-def _mask_token(chosen: int | None, target: TargetInfo, samples: list[Sample]) -> int:
+def _mask_token(chosen: int | None, target: TargetInfo, samples: SampleStore) -> int:
     """An existing embedding row that text never uses."""
     tokenizer, rows = target.tokenizer, target.config.vocab_size
-    if max(sample.ids.max() for sample in samples) >= rows:
-        raise InputError(f"the tokenizer of {target.name} gives ids past its {rows} embedding rows")
     if chosen is not None:
         if chosen >= rows:
             raise InputError(f"--mask-token-id must be below the target's vocabulary size, {rows}")
         return chosen
-    used = token_mask(samples, rows, answers_only=False)
+    used = samples.used_tokens
     roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
     special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
     for token in (tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)):

@@ -38,7 +38,7 @@ class Replica:
         shapes: Shapes,
         fp8_layers: bool = False,
     ) -> None:
-        self._scorer, self._functions, self._shapes = scorer, functions, shapes
+        self.scorer, self._functions, self._shapes = scorer, functions, shapes
         self.device, dtype = scorer.ends.head.device, scorer.ends.head.dtype
         self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=6)
         own = {name: weight.to(self.device, dtype, copy=True) for name, weight in weights.items()}
@@ -101,7 +101,7 @@ class Replica:
         drafter = self._drafter
         if self._functions.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        slots, rotation = drafter.masked_blocks(chunk.blocks, self._scorer.ends.embedding)
+        slots, rotation = drafter.masked_blocks(chunk.blocks, self.scorer.ends.embedding)
         masks = drafter.layer_masks(chunk.blocks, context[0][0].shape[1], tiled=slots.is_cuda)
         passes = []
         for layer, keys_values, mask, total in zip(
@@ -127,7 +127,7 @@ class Replica:
         scored = slots.detach().index_select(0, chunk.rows).requires_grad_()
         hidden = self._drafter.norm(scored)
         labels = chunk.labels if final is None else final.index_select(0, chunk.labels)
-        loss, gradient = self._scorer(hidden, labels, chunk.weights)
+        loss, gradient = self.scorer(hidden, labels, chunk.weights)
         self.loss += loss
         (gradient,) = self._backward([hidden], [gradient], [scored], [self._drafter.norm])
         return torch.zeros_like(slots).index_copy_(0, chunk.rows, gradient)

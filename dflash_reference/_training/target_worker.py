@@ -26,20 +26,26 @@ class Delivery(NamedTuple):
     work: Span | None = None  # None if they had been kept
 
 
-def target_passes(plan: Plan) -> Iterator[tuple[int, range]]:
+def target_passes(plan: Plan) -> Iterator[tuple[int, list[int]]]:
     """Each pass's thread and positions. A pass goes to the thread with the fewest tokens so far."""
     loads = [0] * len(plan.target_devices)
-    start = 0
-    while start < plan.schedule.length:
-        end, tokens = start + 1, len(plan.sample_at(start))
-        while (
-            end < plan.schedule.length and tokens + len(plan.sample_at(end)) <= plan.target_tokens
-        ):
-            end, tokens = end + 1, tokens + len(plan.sample_at(end))
+    for positions, tokens in _fill_passes(plan):
         rank = loads.index(min(loads))
         loads[rank] += tokens
-        yield rank, range(start, end)
-        start = end
+        yield rank, positions
+
+
+def _fill_passes(plan: Plan) -> Iterator[tuple[list[int], int]]:
+    positions: list[int] = []
+    tokens = 0
+    for position in plan.positions_left():
+        if positions and tokens + plan.length_at(position) > plan.target_tokens:
+            yield positions, tokens
+            positions, tokens = [], 0
+        positions.append(position)
+        tokens += plan.length_at(position)
+    if positions:
+        yield positions, tokens
 
 
 class TargetWorker:
@@ -58,7 +64,7 @@ class TargetWorker:
         for rank, positions in target_passes(plan):
             if rank == self._rank:
                 for position in positions:
-                    queue.reserve(position, len(plan.sample_at(position)) * plan.bytes_per_token)
+                    queue.reserve(position, plan.length_at(position) * plan.bytes_per_token)
                 with trace.target_pass():
                     deliveries = self.deliver(positions)
                 for position, delivery in zip(positions, deliveries, strict=True):
@@ -68,11 +74,11 @@ class TargetWorker:
         """Kernels are compiled and tuned on their first call, so that should be of full length."""
         plan = self._plan
         make_current(self._reader.device)
-        if self._reader.device.type == "cuda" and plan.schedule.steps:
+        if self._reader.device.type == "cuda" and plan.steps:
             length = max(plan.target_tokens if self._reader.packs else 0, plan.longest_sample)
             self._reader.read([np.resize(plan.samples[0].ids, length)])
 
-    def deliver(self, positions: range) -> list[Delivery]:
+    def deliver(self, positions: list[int]) -> list[Delivery]:
         indices = list(map(self._plan.schedule.sample_at, positions))
         found = {index: Delivery(states) for index in indices if (states := self._kept.get(index))}
         if missing := [index for index in dict.fromkeys(indices) if index not in found]:
@@ -107,8 +113,8 @@ def choose_kept(plan: Plan) -> dict[int, HiddenStates | None]:
     if not plan.config.keep_gib or plan.schedule.length <= len(plan.samples):
         return {}
     chosen, used = set(), 0
-    for index, sample in enumerate(plan.samples):
-        size = len(sample) * plan.bytes_per_token
+    for index, length in enumerate(plan.samples.lengths):
+        size = length * plan.bytes_per_token
         if used + size <= plan.config.keep_gib * GIB:
             chosen.add(index)
             used += size
@@ -118,6 +124,6 @@ def choose_kept(plan: Plan) -> dict[int, HiddenStates | None]:
             "The target runs again in each epoch for %d of %d samples: --keep-gib %.3g holds all.",
             len(plan.samples) - len(chosen),
             len(plan.samples),
-            1.01 * sum(map(len, plan.samples)) * plan.bytes_per_token / GIB,
+            1.01 * sum(plan.samples.lengths) * plan.bytes_per_token / GIB,
         )
     return dict.fromkeys(chosen)

@@ -52,7 +52,7 @@ def test_train_generate_and_eval_as_a_user_runs_them(target_folder, data, tmp_pa
         ("--data nowhere.jsonl", "cannot read nowhere.jsonl"),
         ("--data ~nobody-at-all/x", "cannot read"),
         pytest.param("--out " + "x" * 300, "cannot write", id="long-out"),
-        ("--data .", "cannot read ."),
+        ("--data nowhere/*.csv", "no file matches"),
         ("--target ./nowhere", "does not exist"),
         ("--target .", "cannot load the target"),
         ("--out data.jsonl", "cannot write to --out"),

@@ -23,7 +23,7 @@ def test_a_training_block_equals_a_cached_step_from_the_exported_files(inputs, t
     drafter = make_drafter()
     blocks = fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], embedding).view(len(ANCHORS), 4, -1)
     save_drafter(tmp_path / "drafter", drafter.config, drafter.state_dict(), "t", torch.float32)
-    served, _ = load_drafter(tmp_path / "drafter")
+    served = load_drafter(tmp_path / "drafter").drafter
 
     cache, cached = [], 0
     for anchor, block in zip(ANCHORS.tolist(), blocks, strict=True):

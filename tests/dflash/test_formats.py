@@ -17,7 +17,7 @@ VERSION_1 = ROOT / "tests" / "formats" / "v1"
 
 
 def test_a_version_1_drafter_gives_the_output_that_it_gave_then():
-    drafter, target = load_drafter(VERSION_1 / "drafter")
+    drafter, target, _ = load_drafter(VERSION_1 / "drafter")
     stored = load_file(VERSION_1 / "draft.safetensors")
     block = drafter.draft(drafter.extend_cache([], stored["taps"]), 3, stored["embedding"])
     torch.testing.assert_close(block, stored["block"], atol=1e-4, rtol=1e-4)

@@ -6,10 +6,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError
-from dflash_reference._data.readers import read_conversations
 from dflash_reference._devices import resolve_roles
 from dflash_reference._target import TargetInfo
-from dflash_reference._training.plan import attention_shape, make_plan, spread_taps
+from dflash_reference._training.plan import attention_shape, spread_taps
+
+from .test_training import plan_for
 
 CPU = torch.device("cpu")
 
@@ -91,6 +92,6 @@ def test_default_taps_fit_shallow_targets(depth):
     assert 0 <= taps[0] <= taps[-1] < depth - 1
 
 
-def test_the_mask_token_is_a_spare_row(configure, data):
-    plan = make_plan(configure(), read_conversations(data, need_answers=True))
+def test_the_mask_token_is_a_spare_row(configure):
+    plan = plan_for(configure())
     assert plan.drafter.mask_token_id == len(plan.target.tokenizer)

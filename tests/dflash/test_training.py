@@ -7,10 +7,11 @@ from safetensors.torch import load_file
 
 import torch_threadsafe_compile
 from dflash_reference import InputError, train
-from dflash_reference._data.readers import read_conversations
+from dflash_reference._data.sources import training_source
 from dflash_reference._model.drafter import Drafter, initial_weights
 from dflash_reference._runtime import threads
 from dflash_reference._runtime.channel import Channel
+from dflash_reference._target import TargetInfo
 from dflash_reference._training.drafter_worker import share_out
 from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
 from dflash_reference._training.pipeline import Pipeline, load_targets
@@ -28,7 +29,7 @@ def run(config):
 
 
 def plan_for(config):
-    return make_plan(config, read_conversations(config.data, need_answers=True))
+    return make_plan(config, training_source(config), TargetInfo(config.target))
 
 
 def after_each_call(monkeypatch, owner, name, hook):
@@ -163,13 +164,13 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     targets = load_targets(plan)
     pipeline, head = Pipeline(plan, targets), targets[torch.device("cpu")].ends.head.clone()
     masters = pipeline.run(lambda _: None)
-    states = [state for part in pipeline._optimizer._optimizers for state in part.state.values()]
+    states = [state for part in pipeline.optimizer._optimizers for state in part.state.values()]
     assert len(states) == len(masters)
     tensors = [*masters.values(), *(tensor for state in states for tensor in state.values())]
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
     for replica in pipeline._replicas:
         assert all(torch.equal(replica.weights[name], masters[name].bfloat16()) for name in masters)
-        assert torch.equal(replica._scorer.ends.head, head)
+        assert torch.equal(replica.scorer.ends.head, head)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +190,7 @@ def test_a_dead_thread_ends_the_run_with_its_error(configure, monkeypatch, owner
     config = configure(steps=10**6, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 2)
     with pytest.raises(MemoryError, match="injected") as raised:
         train(config)
-    assert raised.value.__notes__ == [f"Raised in thread {thread}."]
+    assert raised.value.__notes__[0] == f"Raised in thread {thread}."
     assert not [t for t in threading.enumerate() if t.name.startswith(("target-", "drafter-"))]
     assert not (config.out / "drafter").exists()
     assert {patch["state"] for patch in torch_threadsafe_compile.status().values()} == {"disabled"}

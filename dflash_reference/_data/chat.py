@@ -1,0 +1,195 @@
+"""The target's chat template and tokenizer, used so that each answer follows serving's prompt."""
+
+import functools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import InputError, one_line
+from .counts import BadRow
+from .files import is_text
+from .rows import Conversation, Message
+
+_log = logging.getLogger(__name__)
+
+_PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which no template writes
+_OPEN, _CLOSE = "<think>", "</think>"
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MOST_TEXT_PROMPT_TOKENS = 512
+
+
+class Turn(NamedTuple):
+    prompt: str | None  # None for plain text, all of which is learned
+    answer: str
+    changes: Sequence[str] = ()  # what the row has, and this lacks
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
+        self.tokenizer, self.thinking = tokenizer, thinking
+        self._template = str(tokenizer.chat_template or "")
+        # Families differ in what they call the switch.
+        names = () if thinking is None else ("enable_thinking", "thinking")
+        self._switches = dict.fromkeys(names, thinking)
+        if not self._template:
+            _log.warning(
+                "The target has no chat template, so each message is a plain line of text."
+            )
+        if names and "thinking" not in self._template:
+            _log.warning("The chat template has no switch for thinking, so prompts stay the same.")
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """What leads up to the last answer. Of plain text, the first half."""
+        if conversation.text is not None:
+            (ids,) = self._encode([conversation.text], special=True)
+            ids = ids[: min((len(ids) + 1) // 2, _MOST_TEXT_PROMPT_TOKENS)]
+        else:
+            messages = list(map(self._as_served, conversation.prompt))
+            try:
+                text = self._render(messages, conversation.tools, to_answer=True)
+            except BadRow as error:
+                raise InputError(f"{conversation.source}: {error}") from None
+            (ids,) = self._encode([text], special=not self._template)
+        if not ids:
+            raise InputError(f"{conversation.source}: the prompt is empty")
+        return ids
+
+    def turns(self, conversation: Conversation) -> Iterator[Turn]:
+        """Each of the assistant's turns. This needs no generation markers in the template."""
+        if conversation.text is not None:
+            yield Turn(None, conversation.text)
+        messages, tools = list(map(self._as_served, conversation.messages)), conversation.tools
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant":
+                prompt = self._render(messages[:place], tools, to_answer=True)
+                answer = self._answer(prompt, messages[:place], message, tools)
+                changes = list(_left_out(conversation.messages[place], answer))
+                if tools and "tools" not in self._template:
+                    changes.append("the chat template does not write the list of tools")
+                yield Turn(prompt, answer, changes)
+
+    def encode(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], list[int]]]:
+        """Each turn's prompt and answer. The tokenizer spreads a batch over the cores."""
+        chats = [(prompt, answer) for prompt, answer, _ in turns if prompt is not None]
+        special = not self._template  # a template writes its own special tokens
+        prompts = self._encode([prompt for prompt, _ in chats], special)
+        answers = self._encode([answer for _, answer in chats], special=False)
+        if self._marks_start_of_text:
+            heads = self._encode([prompt for prompt, _ in chats], False) if special else prompts
+            for place, whole in enumerate(self._encode(list(map("".join, chats)), special=False)):
+                if whole[: len(heads[place])] == heads[place]:
+                    answers[place] = whole[len(heads[place]) :]
+        pairs = zip(prompts, answers, strict=True)
+        texts = iter(self._encode([turn.answer for turn in turns if turn.prompt is None], True))
+        for turn in turns:
+            yield ((ids := next(texts))[:1], ids[1:]) if turn.prompt is None else next(pairs)
+
+    def _as_served(self, message: Message) -> Message:
+        if message["role"] != "assistant" or not (reasoning := _reasoning(message)):
+            return message
+        if self.thinking is False:
+            kept = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+            return {**kept, "content": _without_reasoning(message["content"])}
+        if _CLOSE in message["content"]:
+            return message
+        return {**message, "reasoning_content": reasoning, "thinking": reasoning}
+
+    def _answer(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
+        """What the target would write after `prompt`, up to and with the end of its turn."""
+        content = message["content"]
+        if not self._template:
+            return str(content + (self.tokenizer.eos_token or ""))
+        whole, reasoning = self._render([*before, message], tools, False), _reasoning(message)
+        answer = whole[len(prompt) :]
+        is_open = prompt.rstrip().endswith(_OPEN)
+        drops_reasoning = reasoning not in answer and (is_open or _CLOSE in content)
+        if not whole.startswith(prompt) or drops_reasoning:
+            # The template writes a past turn otherwise than it starts a new one.
+            stand_in = {**message, "content": _PLACEHOLDER}
+            _, found, ending = self._render([*before, stand_in], tools, False).partition(
+                _PLACEHOLDER
+            )
+            if is_open and _CLOSE in content:
+                content = content.lstrip().removeprefix(_OPEN).lstrip()
+            elif is_open:
+                content = f"{reasoning}\n{_CLOSE}\n\n{content}"
+            if found:
+                answer = content + ending
+            elif "tool_calls" in message:  # which some templates write in place of the content
+                answer = _after_shared_start(whole, prompt)
+            else:
+                answer = content + (self.tokenizer.eos_token or "")
+        return answer.removesuffix(self._after_end_of_turn).rstrip()
+
+    @functools.cached_property
+    def _after_end_of_turn(self) -> str:
+        """What the template adds that is never generated, such as a line break or a new header."""
+        messages = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": _PLACEHOLDER},
+        ]
+        try:
+            ending = self._render(messages, None, to_answer=False).partition(_PLACEHOLDER)[2]
+        except BadRow:
+            return ""
+        added = self.tokenizer.added_tokens_decoder.values()
+        specials = {token.content for token in added if token.special and token.content in ending}
+        if (stop := self.tokenizer.eos_token) not in specials:
+            stop = min(specials, key=ending.index, default=None)
+        return ending.partition(stop)[2] if stop else ""
+
+    @functools.cached_property
+    def _marks_start_of_text(self) -> bool:
+        """SentencePiece starts each text with a space, which an answer after its prompt lacks."""
+        first, second, both = self._encode(["\n", "a", "\na"], special=False)
+        return first + second != both
+
+    def _render(self, messages: list[Message], tools: Any, to_answer: bool) -> str:
+        if not self._template:
+            return "".join(message["content"] + "\n" for message in messages)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools, tokenize=False, add_generation_prompt=to_answer, **self._switches
+            )
+        except ImportError:
+            raise
+        except Exception as error:  # a template is a program, and fails in all of Python's ways
+            raise BadRow("the chat template failed", one_line(error)) from None
+        if not is_text(text):
+            raise BadRow("a field holds half of a surrogate pair, which is not text")
+        return text
+
+    def _encode(self, texts: list[str], special: bool) -> list[list[int]]:
+        if not texts:
+            return []
+        ids: list[list[int]] = self.tokenizer(
+            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
+        )["input_ids"]
+        return ids
+
+
+def _reasoning(message: Message) -> str:
+    if _CLOSE in message["content"]:
+        return str(message["content"]).partition(_CLOSE)[0].strip().removeprefix(_OPEN).strip()
+    fields = (message.get(key) for key in _REASONING_KEYS)
+    return next((text.strip() for text in fields if text and isinstance(text, str)), "")
+
+
+def _without_reasoning(content: str) -> str:
+    return content.partition(_CLOSE)[2].lstrip() if _CLOSE in content else content
+
+
+def _after_shared_start(whole: str, prompt: str) -> str:
+    """`whole` from the end of the turn's header, which is what `prompt` ends with."""
+    header = re.sub(rf"({_OPEN}|{_CLOSE}|\s)*$", "", prompt[-200:])[-16:]
+    return whole.rpartition(header)[2]
+
+
+def _left_out(message: Message, answer: str) -> Iterator[str]:
+    if _reasoning(message) not in answer:
+        yield "reasoning is left out, by --no-thinking or by the chat template"
+    if any(call["function"]["name"] not in answer for call in message.get("tool_calls", ())):
+        yield "the chat template does not write tool calls"
+    if _without_reasoning(message["content"]).strip() not in answer:
+        yield "the chat template rewrites or omits the text of an answer"

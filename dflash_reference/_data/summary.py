@@ -1,0 +1,83 @@
+"""What the `data` command shows: the counts, the lengths, and one sample as training sees it."""
+
+import collections
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import InputError
+from .chat import ChatFormat
+from .counts import Counts
+from .sources import Source
+from .tokenize import tokenize
+
+_BAR_WIDTH = 40
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
+
+
+@dataclass(frozen=True)
+class Summary:
+    counts: Counts
+    max_length: int
+    lengths: dict[int, int]  # samples of up to each power of two, and over half of it
+    place: str
+    pieces: list[tuple[str, bool]]  # the sample's text, and whether each run is supervised
+
+    def as_json(self) -> dict[str, Any]:
+        counts = self.counts
+        return {
+            "rows_read": counts.read,
+            "rows_used": counts.used,
+            **{
+                f"rows_{kind}": getattr(counts, kind).rows for kind in ("cut", "changed", "skipped")
+            },
+            "samples": counts.samples,
+            "tokens": counts.tokens,
+            "supervised_tokens": counts.supervised_tokens,
+            "max_length": self.max_length,
+            "samples_up_to_length": self.lengths,
+            "sample": [{"text": text, "supervised": learned} for text, learned in self.pieces],
+        }
+
+    def as_text(self) -> str:
+        most = max(self.lengths.values())
+        bars = [
+            f"{top // 2 + 1:>7,} to {min(top, self.max_length):<7,} {count:>11,}  "
+            + "#" * -(-count * _BAR_WIDTH // most)
+            for top, count in self.lengths.items()
+        ]
+        sample = "".join(
+            f"⟦{_escape(text)}⟧" if learned else _escape(text) for text, learned in self.pieces
+        )
+        lines = [self.counts.summary(), *(f"  {_escape(line)}" for line in self.counts.reasons())]
+        lines += ["", "Samples by length in tokens", *map(str.rstrip, bars), ""]
+        return "\n".join(
+            [*lines, f"{_escape(self.place)}, with ⟦supervised tokens⟧ marked", sample]
+        )
+
+
+def summarize(source: Source, chat: ChatFormat, max_length: int, shown: int) -> Summary:
+    counts, chosen = Counts(source.skip_malformed), None
+    by_power: collections.Counter[int] = collections.Counter()
+    samples = tokenize(source.read(counts, need_answers=True), chat, max_length, counts)
+    for number, (place, sample) in enumerate(samples, start=1):
+        by_power[(len(sample) - 1).bit_length()] += 1
+        if number == shown:
+            chosen = place, zip(sample.ids.tolist(), sample.supervised.tolist(), strict=True)
+    if chosen is None:
+        raise InputError(f"--sample must be at most {counts.samples}, the number of samples")
+    pieces = [
+        (
+            chat.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False),
+            learned,
+        )
+        for learned, run in itertools.groupby(chosen[1], key=lambda pair: pair[1])
+    ]
+    lengths = {2**power: by_power[power] for power in range(min(by_power), max(by_power) + 1)}
+    return Summary(counts, max_length, lengths, chosen[0], pieces)
+
+
+def _escape(text: str) -> str:
+    """Rows must not drive the terminal, or pass for the marks."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)

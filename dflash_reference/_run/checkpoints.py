@@ -1,0 +1,119 @@
+"""Checkpoints on disk: JSON and safetensors, so that loading one runs no code."""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .._errors import InputError, one_line, writing
+from .._storage import (
+    UNFINISHED,
+    HostTensor,
+    crc32_of,
+    new_folder,
+    remove_folder,
+    write_json,
+    write_safetensors,
+)
+
+_log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_RECORD_FILE, _STATE_FILE = "checkpoint.json", "state.safetensors"
+
+
+@dataclass(frozen=True)
+class Record:
+    """With the tensors, all that a run needs: the order of samples follows from step and seed."""
+
+    step: int
+    elapsed_seconds: float
+    settings: dict[str, Any]  # by field of `TrainConfig`
+    inputs: dict[str, str]  # a fingerprint of the data, and of each part of the target
+    drafter: dict[str, Any]  # by field of `DrafterConfig`
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        self.last_good: Path | None = None
+        self._damaged: list[Path] = []
+
+    def _listed(self) -> list[tuple[int, Path]]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("*"))
+        return sorted((int(name[1]), self._folder / name[0]) for name in names if name)
+
+    def find_newest_whole(self) -> Record | None:
+        for step, folder in reversed(self._listed()):
+            try:
+                record = _read_record(folder, step)
+            except _Damaged as damage:
+                _log.error("The checkpoint %s is damaged, and is passed over: %s.", folder, damage)
+                self._damaged.append(folder)
+            except OSError as error:  # it may be whole, so nothing must replace it
+                raise InputError(f"cannot read the checkpoint {folder}: {error.strerror}") from None
+            else:
+                self.last_good = folder
+                return record
+        return None
+
+    def load_state(self) -> dict[str, Tensor]:
+        assert self.last_good
+        return load_file(self.last_good / _STATE_FILE)
+
+    def tidy(self) -> None:
+        """Damaged ones are kept under another name, in case the user can repair them."""
+        with writing(f"to {self._folder}"):
+            for folder in self._folder.glob(f"step-*{UNFINISHED}"):
+                shutil.rmtree(folder)
+            for folder in self._damaged:
+                remove_folder(aside := folder.with_name(f"{folder.name}.damaged"))
+                folder.rename(aside)
+
+    def write(self, record: Record, state: Mapping[str, HostTensor]) -> None:
+        """Older ones go only once this one is safe."""
+        for name, tensor in state.items():
+            if not all(np.isfinite(piece.numpy()).all() for piece in tensor.pieces):
+                raise FloatingPointError(
+                    f"{name} is not finite after step {record.step}: lower --learning-rate"
+                )
+        folder = self._folder / f"step-{record.step:08}"
+        with writing(f"the checkpoint {folder}"):
+            with new_folder(folder) as partial:
+                checksum = write_safetensors(partial / _STATE_FILE, state)
+                document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+                write_json(partial / _RECORD_FILE, {**document, "state_crc32": checksum})
+            self.last_good = folder
+            for _, old in self._listed()[: -self._keep]:
+                remove_folder(old)
+
+
+def _read_record(folder: Path, step: int) -> Record:
+    try:
+        document = json.loads((folder / _RECORD_FILE).read_bytes())
+        is_newer = document["format_version"] > FORMAT_VERSION
+        if not is_newer:
+            record = Record(*(document[field.name] for field in dataclasses.fields(Record)))
+            if record.step != step:
+                raise _Damaged(f"{_RECORD_FILE} is of step {record.step}")
+            if crc32_of(folder / _STATE_FILE) != document["state_crc32"]:
+                raise _Damaged(f"{_STATE_FILE} is torn or changed, as its checksum is wrong")
+            return record
+    except FileNotFoundError as error:
+        raise _Damaged(f"{Path(error.filename).name} is missing") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise _Damaged(f"{_RECORD_FILE} is torn or changed ({one_line(error)})") from None
+    raise InputError(f"a newer release wrote the checkpoint {folder}: upgrade this package")

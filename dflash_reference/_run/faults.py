@@ -1,0 +1,71 @@
+"""Signals, and what to tell the user when a run ends early."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from .._errors import InputError, RunError, Terminated
+from .._runtime.pulse import Pulse
+
+# Launchers pass on a signal that the whole process group has just had.
+_ECHO_SECONDS = 1.0
+_MEMORY_REMEDIES = {
+    "target": "lower --max-length, --queue-gib or --keep-gib, or give drafters their own GPUs",
+    "drafter": "lower --chunk-slots, give --checkpointing, or add --drafter-devices",
+}
+
+
+class Signals:
+    """Turns SIGINT and SIGTERM into an exception at the main thread's next safe point."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
+        self._first_time: float | None = None
+        self._is_stopping = self.is_urgent = False
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        """A handler that the program has set stays in charge."""
+        with contextlib.ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                usual = signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and signal.getsignal(number) in usual:
+                    handlers.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    def stop_raising(self) -> None:
+        """The run is ending anyway, and its last save must finish."""
+        self._is_stopping = True
+        self._pulse.interruption = None
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if self._first_time is None:
+            self._first_time = time.monotonic()
+            if not self._is_stopping:
+                is_keyboard = number == signal.SIGINT
+                self._pulse.interruption = KeyboardInterrupt() if is_keyboard else Terminated()
+        elif number == signal.SIGINT and time.monotonic() - self._first_time > _ECHO_SECONDS:
+            self.is_urgent = True
+            raise KeyboardInterrupt
+
+
+def remedy_for(error: BaseException) -> str | None:
+    """For an error that does not hold its own."""
+    if not isinstance(error, Exception) or isinstance(
+        error, InputError | RunError | FloatingPointError
+    ):
+        return None
+    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if not is_memory and not any(
+        text in str(error) for text in ("out of memory", "allocate memory")
+    ):
+        return "Remedy: correct the cause above. `dflash-reference doctor` checks the GPUs."
+    notes = " ".join(getattr(error, "__notes__", ()))
+    stages = [stage for stage in _MEMORY_REMEDIES if f"thread {stage}-" in notes]
+    general = "lower --queue-gib or --keep-gib for host memory, and --chunk-slots for a GPU's"
+    return f"Remedy: memory ran out, so {_MEMORY_REMEDIES[stages[0]] if stages else general}."

@@ -1,0 +1,140 @@
+"""What makes a run the same run, when it resumes or spans processes."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._config import TrainConfig, flag, plain
+from .._data.counts import Counts
+from .._errors import InputError
+from .._model.config import DrafterConfig
+from .._target import Target, TargetInfo
+from .checkpoints import Record
+
+_log = logging.getLogger(__name__)
+
+# Settings that decide what is learned. Threads, devices, precision and memory are free to change.
+_SHAPE = ("layers", "taps", "block_size", "sliding_window", "mask_token_id")
+_RECIPE = (
+    "seed",
+    "batch_size",
+    "max_length",
+    "anchors",
+    "loss_decay",
+    "labels",
+    "vocabulary",
+    "thinking",
+)
+_SCHEDULE = ("steps", "epochs", "learning_rate")  # changed on purpose, to extend or rescue a run
+_NOT_OF_THE_MODEL = {
+    "transformers_version",
+    "_commit_hash",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+}
+
+
+def learning_settings(config: TrainConfig) -> dict[str, Any]:
+    return {name: plain(getattr(config, name)) for name in (*_SHAPE, *_RECIPE, *_SCHEDULE)}
+
+
+def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
+    return {name: plain(value) for name, value in vars(config).items()}
+
+
+def inherit(config: TrainConfig, record: Record) -> TrainConfig:
+    """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
+    unset = {name for name, value in learning_settings(config).items() if value is None}
+    if not unset >= {"steps", "epochs"}:
+        unset -= {"steps", "epochs"}
+    kept: dict[str, Any] = {name: record.settings.get(name) for name in unset}
+    return dataclasses.replace(config, **kept)
+
+
+def of_target(info: TargetInfo) -> dict[str, str]:
+    """Not its name: a target may move."""
+    config = {
+        key: value for key, value in info.stored_config.items() if key not in _NOT_OF_THE_MODEL
+    }
+    return {
+        "the target's config": _digest(config),
+        "the target's tokenizer": _digest(info.tokenizer.get_vocab()),
+        "the target's chat template": _digest(info.tokenizer.chat_template),
+    }
+
+
+def of_data(counts: Counts) -> dict[str, str]:
+    digest = counts.digest.hexdigest()[:16]
+    return {"the data": f"{counts.used} rows in {counts.samples} samples, {digest}"}
+
+
+def of_weights(target: Target) -> dict[str, str]:
+    """Exact sums of the values' bits in bfloat16, which no device, dtype or layout changes."""
+    total = squares = 0
+    for weight in target.model.parameters():
+        for piece in weight.detach().flatten().split(2**22):
+            bits = piece.to(torch.bfloat16).view(torch.int16).long()
+            total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
+    return {"the target's weights": _digest([total, squares])}
+
+
+def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:
+    now = learning_settings(config)
+
+    def changed(names: tuple[str, ...]) -> list[str]:
+        return differences(record.settings, {name: now[name] for name in names}, flag)
+
+    _refuse_shape(changed(_SHAPE))
+    _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)
+    if changes := changed(_SCHEDULE):
+        _log.warning("The learning rate follows a new schedule from here: %s.", "; ".join(changes))
+
+
+def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:
+    _refuse(differences(record.inputs, inputs), config)
+
+
+def check_drafter(record: Record, drafter: Mapping[str, Any]) -> None:
+    _refuse_shape(differences(record.drafter, drafter))
+
+
+def check_processes_agree(each: list[dict[str, Any]]) -> None:
+    for rank, own in enumerate(each):
+        if names := [name for name in own if own[name] != each[0][name]]:
+            raise InputError(f"processes 0 and {rank} differ in {', '.join(names)}")
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any], label: Any = str) -> list[str]:
+    return [
+        f"{label(name)} changed from {then[name]} to {value}"
+        for name, value in now.items()
+        if then.get(name, value) != value
+    ]
+
+
+def _refuse_shape(changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"cannot resume with another shape of drafter: {'; '.join(changes)}. Restore that, or "
+            "choose another --out"
+        )
+
+
+def _refuse(changes: list[str], config: TrainConfig) -> None:
+    if changes and not config.accept_changes:
+        raise InputError(
+            f"cannot resume: {'; '.join(changes)}. Restore that, choose another --out, or go on "
+            "with --accept-changes"
+        )
+    if changes:
+        _log.warning("Going on, although %s.", "; ".join(changes))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,104 @@
+"""Acceptance on held-out prompts, while training.
+
+In greedy decoding the output is the target's own, whatever the drafter proposes. So the target
+answers once, and each validation runs only the drafter, on every block that decoding could ask for.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.counts import Counts
+from .._data.sources import Source
+from .._decoding.session import decode_plainly
+from .._errors import InputError
+from .._model.drafter import Drafter, FrozenEnds
+from .._model.masks import Blocks
+from .._runtime.pulse import beat
+from .._target import Target
+from .plan import Plan
+
+_log = logging.getLogger(__name__)
+
+_SLOTS_AT_ONCE = 512
+
+
+class _Answer(NamedTuple):
+    prompt_length: int
+    tokens: list[int]
+    taps: Tensor  # [prompt and answer, taps * hidden], on the host
+
+
+def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
+    config, counts = plan.config, Counts(source.skip_malformed)
+    room = plan.max_length
+    if plan.target.position_limit:
+        room = min(room, plan.target.position_limit - config.validation_tokens)
+    prompts = []
+    for conversation in source.read(counts, need_answers=False):
+        if len(ids := plan.target.chat.prompt_ids(conversation)) <= room:
+            prompts.append(ids)
+        else:
+            counts.skipped.add(f"the prompt has over {room} tokens", conversation.source)
+        if len(prompts) == config.validation_prompts:
+            break
+    if not prompts:
+        raise InputError(f"no prompt to validate on: {'; '.join(counts.reasons())}")
+    for line in counts.reasons():
+        _log.warning("Validation: %s", line)
+    return prompts
+
+
+class Validator:
+    def __init__(
+        self, plan: Plan, target: Target, prompts: list[list[int]], ends: FrozenEnds
+    ) -> None:
+        self._plan, self._ends = plan, ends
+        _log.info("The target answers %d validation prompts", len(prompts))
+        self._answers = []
+        with torch.cuda.device(target.device if target.device.type == "cuda" else -1):
+            for prompt in prompts:
+                tokens = decode_plainly(target, prompt, plan.config.validation_tokens)
+                ids = torch.tensor(prompt + tokens)
+                taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
+                self._answers.append(_Answer(len(prompt), tokens, taps.to("cpu", ends.head.dtype)))
+
+    def is_due(self, step: int) -> bool:
+        return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
+
+    @torch.no_grad()
+    def acceptance_length(self, weights: dict[str, Tensor]) -> float:
+        """As `eval` counts it."""
+        own = {name: weight.to(self._ends.head) for name, weight in weights.items()}
+        drafter = Drafter.with_weights(self._plan.drafter, own)
+        passes = sum(
+            _count_passes(answer.tokens, list(self._drafts(drafter, answer)))
+            for answer in self._answers
+        )
+        return sum(len(answer.tokens) - 1 for answer in self._answers) / passes if passes else 1.0
+
+    def _drafts(self, drafter: Drafter, answer: _Answer) -> Iterator[list[int]]:
+        """What the drafter proposes after each token of the answer."""
+        device, size = self._ends.head.device, drafter.config.block_size
+        context = drafter.extend_cache([], answer.taps.to(device))
+        tokens = torch.tensor(answer.tokens, device=device)
+        for places in torch.arange(len(tokens), device=device).split(
+            max(_SLOTS_AT_ONCE // size, 1)
+        ):
+            beat()
+            blocks = Blocks(answer.prompt_length + places, torch.zeros_like(places), tokens[places])
+            hidden = drafter(context, blocks, self._ends.embedding)
+            yield from self._ends.greedy_tokens(hidden).view(-1, size)[:, 1:].tolist()
+
+
+def _count_passes(tokens: list[int], drafts: list[list[int]]) -> int:
+    """A pass yields the drafts that are right, up to the first that is not, and one token more."""
+    anchor = passes = 0
+    while anchor < len(tokens) - 1:
+        pairs = zip(drafts[anchor], tokens[anchor + 1 :], strict=False)
+        right = [draft == token for draft, token in pairs]
+        anchor, passes = anchor + [*right, False].index(False) + 1, passes + 1
+    return passes
