@@ -126,6 +126,8 @@ def plain(value: Any) -> Any:
     """A setting in JSON's types. Programs also pass ranges, tuples and NumPy's numbers."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(map(plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 

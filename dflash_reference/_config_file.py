@@ -66,8 +66,9 @@ def write_config_file(path: Path, config: TrainConfig) -> None:
         if annotation | None == Paths | None or field.name == "out":
             paths = list(map(_absolute, as_paths(value)))
             value = paths if len(paths) > 1 else paths[0]
-        # These strings, numbers and lists read the same in JSON and TOML.
-        lines.append(f"{field.name} = {json.dumps(plain(value), ensure_ascii=False)}")
+        # These strings, numbers and lists read the same in JSON and TOML, but for one character.
+        text = json.dumps(plain(value), ensure_ascii=False).replace("\x7f", "\\u007f")
+        lines.append(f"{field.name} = {text}")
     partial = path.with_suffix(".partial")
     with writing(str(path)):
         partial.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")

@@ -91,7 +91,7 @@ class ChatFormat:
         if self.thinking is False:
             kept = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
             return {**kept, "content": _without_reasoning(message["content"])}
-        if _CLOSE in message["content"]:
+        if _has_inline_reasoning(message["content"]):
             return message
         return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
@@ -100,9 +100,13 @@ class ChatFormat:
         content = message["content"]
         if not self._template:
             return str(content + (self.tokenizer.eos_token or ""))
+        is_open = prompt.rstrip().endswith(_OPEN)
+        if (
+            _has_inline_reasoning(content) and _CLOSE not in content
+        ):  # it was cut off in mid-thought
+            return _reasoning(message) if is_open else str(content)
         whole, reasoning = self._render([*before, message], tools, False), _reasoning(message)
         answer = whole[len(prompt) :]
-        is_open = prompt.rstrip().endswith(_OPEN)
         drops_reasoning = reasoning not in answer and (is_open or _CLOSE in content)
         if not whole.startswith(prompt) or drops_reasoning:
             # The template writes a past turn otherwise than it starts a new one.
@@ -169,15 +173,19 @@ class ChatFormat:
         return ids
 
 
+def _has_inline_reasoning(content: str) -> bool:
+    return _CLOSE in content or content.lstrip().startswith(_OPEN)
+
+
 def _reasoning(message: Message) -> str:
-    if _CLOSE in message["content"]:
+    if _has_inline_reasoning(message["content"]):
         return str(message["content"]).partition(_CLOSE)[0].strip().removeprefix(_OPEN).strip()
     fields = (message.get(key) for key in _REASONING_KEYS)
     return next((text.strip() for text in fields if text and isinstance(text, str)), "")
 
 
 def _without_reasoning(content: str) -> str:
-    return content.partition(_CLOSE)[2].lstrip() if _CLOSE in content else content
+    return content.partition(_CLOSE)[2].lstrip() if _has_inline_reasoning(content) else content
 
 
 def _after_shared_start(whole: str, prompt: str) -> str:

@@ -167,16 +167,18 @@ class _JsonDocument:
 def _csv_rows(path: Path, file: TextIO) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     lines, before = _lines(file), 0
+    separators = "\t" + _SEPARATORS if format_of(path) == ".tsv" else _SEPARATORS
     for first in lines:
-        # Excel may name the separator on a line of its own.
-        if first.strip(_SEPARATORS + ' "\n') and not re.fullmatch(r"sep=.\n", first):
+        if named := re.fullmatch(r"sep=(.)\n", first):  # as Excel may write
+            separators = named[1]
+        elif first.strip(_SEPARATORS + ' "\n'):
             break
         before += 1
     else:
         return
     if flaw := _flaw(first):
         raise InputError(f"{path}, line {before + 1}: {flaw}")
-    separator = max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", first).count)
+    separator = max(separators, key=re.sub(r'"[^"]*"', "", first).count)
     reader = csv.reader(itertools.chain([first], lines), delimiter=separator, strict=True)
     header: list[str] = []
     while True:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -72,7 +73,12 @@ class Checkpoints:
 
     def load_state(self) -> dict[str, Tensor]:
         assert self.last_good
-        return load_file(self.last_good / _STATE_FILE)
+        try:
+            return load_file(self.last_good / _STATE_FILE)
+        except SafetensorError as error:
+            raise InputError(
+                f"cannot load the checkpoint {self.last_good}: {one_line(error)}. Move it away"
+            ) from None
 
     def tidy(self) -> None:
         """Damaged ones are kept under another name, in case the user can repair them."""

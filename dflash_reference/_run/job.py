@@ -159,7 +159,9 @@ class Job:
             except BaseException as error:
                 signals.stop_raising()
                 is_disk_stuck = isinstance(error, Stalled) and THREAD_NAME in error.threads
-                if not signals.is_urgent and not is_disk_stuck:
+                if signals.is_urgent or is_disk_stuck:
+                    self._saver.abandon()
+                else:
                     self._rescue(error)
                 raise
             signals.stop_raising()

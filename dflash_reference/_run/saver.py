@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from .._runtime.pulse import start_thread, wait_until
+from .._runtime.threads import join_briefly
 from .._storage import HostTensor
 from .checkpoints import Checkpoints, Record
 
@@ -55,6 +56,9 @@ class Saver:
         if failure := self._failure:
             self._failure = None
             raise failure
+
+    def abandon(self) -> None:
+        join_briefly([self._thread] if self._thread else [])
 
     def finish(self) -> None:
         if thread := self._thread:

@@ -34,7 +34,6 @@ class Crew:
         try:
             work()
         except BaseException as error:
-            # Appended before anyone is woken, so the first entry is the cause and not an echo.
             error.add_note(f"Raised in thread {threading.current_thread().name}.")
             self._failures.append(error)
             self._wake_all()
@@ -49,16 +48,20 @@ class Crew:
         else:
             self._stop()
         if self._failures and (error is None or isinstance(error, Closed)):
-            cause = self._failures[0]
+            # A thread that was woken by the failure may have ended before the one that failed.
+            cause = min(self._failures, key=lambda failure: isinstance(failure, Closed))
             raise cause from cause.__cause__
 
     def _stop(self) -> None:
         self._wake_all()
         for pulse in self._pulses:
             pulse.interruption = Closed()
-        threads = [pulse.thread for pulse in self._pulses]
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        if busy := [thread.name for thread in threads if thread.is_alive()]:
-            _log.warning("Still busy, and will end after the current call: %s", ", ".join(busy))
+        join_briefly([pulse.thread for pulse in self._pulses])
+
+
+def join_briefly(threads: list[threading.Thread]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    if busy := [thread.name for thread in threads if thread.is_alive()]:
+        _log.warning("Still busy, and will end after the current call: %s", ", ".join(busy))

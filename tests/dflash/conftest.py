@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import pytest
 
@@ -42,3 +43,10 @@ def configure(target_folder, data, tmp_path):
         return TrainConfig(**{**settings, **changes})
 
     return configure
+
+
+@pytest.fixture(autouse=True)
+def no_leftover_thread():
+    yield
+    ours = ("target-", "drafter-", "checkpoint", "watchdog", "freeze-timer")
+    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith(ours)]

@@ -1,6 +1,7 @@
 """Stored formats. `tests/formats/` holds files of each released version, and never changes."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from dflash_reference import InputError, train
 from dflash_reference._export import load_drafter
 from tests.harness import ROOT
 
+from .runs import resume
 from .tiny import read_metrics
 
 VERSION_1 = ROOT / "tests" / "formats" / "v1"
@@ -22,6 +24,22 @@ def test_a_version_1_drafter_gives_the_output_that_it_gave_then():
     block = drafter.draft(drafter.extend_cache([], stored["taps"]), 3, stored["embedding"])
     torch.testing.assert_close(block, stored["block"], atol=1e-4, rtol=1e-4)
     assert target == "example/target"
+
+
+def test_a_version_1_checkpoint_resumes(configure, caplog):
+    config = configure(layers=1, taps=[1], steps=4)
+    shutil.copytree(VERSION_1 / "checkpoints", config.out / "checkpoints")
+    shutil.copy(VERSION_1 / "metrics.jsonl", config.out)
+    # The tiny target is made anew, so its config and weights follow the installed releases.
+    assert resume(config, accept_changes=True) == [3, 4]
+    changes = set(re.findall(r"(?:although |; )(.*?) changed", caplog.text))
+    assert changes <= {"the target's config", "the target's weights"}
+    assert [row["step"] for row in read_metrics(config.out)] == [1, 2, 3, 4]
+
+    record = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    record.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="a newer release wrote the checkpoint"):
+        resume(config)
 
 
 def test_a_run_writes_every_field_of_version_1(configure):

@@ -18,7 +18,7 @@ from dflash_reference._training.replica import Replica
 from dflash_reference._training.taps import TapReader
 from dflash_reference._training.target_worker import target_passes
 
-from .test_training import after_each_call, plan_for
+from .runs import after_each_call, plan_for
 from .tiny import write_rows
 
 GPUS = [torch.device("cuda", index) for index in range(8)]

@@ -17,7 +17,7 @@ from dflash_reference._training.packing import Document, Packer
 from dflash_reference._training.replica import HiddenStates, Replica
 from dflash_reference._training.shapes import Shapes
 
-from .test_training import after_each_call
+from .runs import after_each_call
 from .tiny import distance, fill_blocks, make_drafter
 
 VOCABULARY, DECAY = 272, 2.0

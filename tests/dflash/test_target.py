@@ -10,7 +10,7 @@ from dflash_reference._devices import resolve_roles
 from dflash_reference._target import TargetInfo
 from dflash_reference._training.plan import attention_shape, spread_taps
 
-from .test_training import plan_for
+from .runs import plan_for
 
 CPU = torch.device("cpu")
 

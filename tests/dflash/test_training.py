@@ -5,42 +5,23 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-import torch_threadsafe_compile
-from dflash_reference import InputError, train
-from dflash_reference._data.sources import training_source
+from dflash_reference import train
 from dflash_reference._model.drafter import Drafter, initial_weights
-from dflash_reference._runtime import threads
 from dflash_reference._runtime.channel import Channel
-from dflash_reference._target import TargetInfo
 from dflash_reference._training.drafter_worker import share_out
-from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
+from dflash_reference._training.optimizer import learning_rate_at
 from dflash_reference._training.pipeline import Pipeline, load_targets
-from dflash_reference._training.plan import make_plan
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.taps import TapReader
-from tests.harness import Gate, wait
+from tests.harness import wait
 
+from .runs import after_each_call, plan_for
 from .tiny import read_metrics, write_rows
 
 
 def run(config):
     weights = load_file(train(config) / "model.safetensors")
     return [row["loss"] for row in read_metrics(config.out)], weights
-
-
-def plan_for(config):
-    return make_plan(config, training_source(config), TargetInfo(config.target))
-
-
-def after_each_call(monkeypatch, owner, name, hook):
-    original = getattr(owner, name)
-
-    def hooked(*args):
-        result = original(*args)
-        hook(*args)
-        return result
-
-    monkeypatch.setattr(owner, name, hooked)
 
 
 @pytest.mark.parametrize(
@@ -171,71 +152,3 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     for replica in pipeline._replicas:
         assert all(torch.equal(replica.weights[name], masters[name].bfloat16()) for name in masters)
         assert torch.equal(replica.scorer.ends.head, head)
-
-
-@pytest.mark.parametrize(
-    ("owner", "method", "thread"),
-    [
-        (TapReader, "read", "target-1"),
-        (Replica, "accumulate", "drafter-1"),
-        (ShardedOptimizer, "step", "drafter-0"),
-    ],
-)
-def test_a_dead_thread_ends_the_run_with_its_error(configure, monkeypatch, owner, method, thread):
-    def fail(*_):
-        if threading.current_thread().name == thread:
-            raise MemoryError("injected")
-
-    after_each_call(monkeypatch, owner, method, fail)
-    config = configure(steps=10**6, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 2)
-    with pytest.raises(MemoryError, match="injected") as raised:
-        train(config)
-    assert raised.value.__notes__[0] == f"Raised in thread {thread}."
-    assert not [t for t in threading.enumerate() if t.name.startswith(("target-", "drafter-"))]
-    assert not (config.out / "drafter").exists()
-    assert {patch["state"] for patch in torch_threadsafe_compile.status().values()} == {"disabled"}
-
-
-def test_a_failed_run_does_not_wait_for_a_thread_that_is_busy(configure, monkeypatch, caplog):
-    gate = Gate()
-
-    def park_or_fail(*_):
-        if threading.current_thread().name == "drafter-0":
-            gate.park()
-        else:
-            wait(gate.reached)
-            raise MemoryError("injected")
-
-    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0.01)
-    after_each_call(monkeypatch, Replica, "accumulate", park_or_fail)
-    with pytest.raises(MemoryError):
-        train(configure(drafter_devices=["cpu"] * 2))
-    busy = [thread for thread in threading.enumerate() if thread.name == "drafter-0"]
-    gate.open()
-    busy[0].join()
-    assert "Still busy" in caplog.text
-
-
-def test_an_interrupt_stops_every_thread_and_keeps_the_metrics(configure):
-    def interrupt(metrics):
-        if metrics.step == 2:
-            raise KeyboardInterrupt
-
-    config = configure(steps=10**6, drafter_devices=["cpu"] * 2)
-    with pytest.raises(KeyboardInterrupt):
-        train(config, on_step=interrupt)
-    assert [row["step"] for row in read_metrics(config.out)] == [1, 2]
-    assert not [t for t in threading.enumerate() if t.name.startswith(("target-", "drafter-"))]
-
-
-def test_a_diverging_run_says_so(configure):
-    with pytest.raises(FloatingPointError, match="lower --learning-rate"):
-        train(configure(learning_rate=1e30))
-
-
-def test_an_earlier_run_is_never_overwritten(configure):
-    config = configure(steps=1)
-    weights = (train(config) / "model.safetensors").read_bytes()
-    with pytest.raises(InputError, match="already holds a run"):
-        train(config)
-    assert (config.out / "drafter" / "model.safetensors").read_bytes() == weights

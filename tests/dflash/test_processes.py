@@ -1,0 +1,86 @@
+"""Two Gloo processes on loopback."""
+
+import dataclasses
+import os
+import signal
+import socket
+
+import pytest
+
+from dflash_reference import train
+from dflash_reference._config_file import write_config_file
+from dflash_reference._training.taps import TapReader
+from tests.harness import PATIENCE, ChildFailed, in_fresh_process, run_python, spawn
+
+from .runs import after_each_call, assert_same_result, resume, saved_steps, train_until
+
+
+def _as_process(rank, port, config, at_step_3):
+    place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    samples = []
+    after_each_call(pytest.MonkeyPatch(), TapReader, "read", lambda _, ids: samples.extend(ids))
+
+    def on_step(metrics):
+        if metrics.step == 3 and at_step_3:
+            os.kill(os.getpid(), at_step_3)
+
+    train(config, on_step=on_step)
+    return len(samples)
+
+
+def start_two(configs, signals=(None, None)):
+    """No launcher, so nothing else ends the one that is left."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return [
+        spawn(in_fresh_process, _as_process, rank, port, configs[rank], signals[rank])
+        for rank in (0, 1)
+    ]
+
+
+def test_torchrun_matches_one_process_and_resumes_its_run(configure, tmp_path):
+    settings = {"steps": None, "epochs": 3, "batch_size": 5}  # which leaves one for the last step
+    train(alone := configure(**settings))
+    config = train_until(configure(drafter_devices=["cpu"] * 2, **settings), 2)
+    write_config_file(tmp_path / "run.toml", config)
+    result = run_python(
+        *["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"],
+        *["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"],
+        *["-m", "dflash_reference", "train", "--config", tmp_path / "run.toml", "--resume"],
+        timeout=PATIENCE,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "in each of 2 processes" in result.stderr
+    assert result.stdout.count("The drafter is in") == 1
+    assert_same_result(config, alone, exactly=False)
+
+
+def test_the_death_of_either_ends_the_other_and_both_resume(configure):
+    unbroken = configure(steps=8)
+    # The processes need not have the same threads.
+    changes = [{}, {"drafter_devices": ["cpu"] * 2}]
+
+    def both(config, **more):
+        return [dataclasses.replace(config, **own, **more) for own in changes]
+
+    assert [each.result() for each in start_two(both(unbroken))] == [16, 16]
+    train(alone := configure(steps=8))
+    assert_same_result(unbroken, alone, exactly=False)
+
+    for signals in ((signal.SIGKILL, None), (None, signal.SIGKILL)):
+        config = configure(steps=8, save_every=1)
+        for number, process in zip(signals, start_two(both(config), signals), strict=True):
+            with pytest.raises(ChildFailed, match="crashed" if number else "another process"):
+                process.result()
+    assert saved_steps(config)[-1] == 3
+    assert [each.result() for each in start_two(both(config, resume=True))] == [10, 10]
+    assert_same_result(config, unbroken)
+    assert resume(config) == []
+
+
+def test_processes_with_different_settings_are_refused(configure):
+    config = configure()
+    for process in start_two([config, dataclasses.replace(config, seed=1)]):
+        with pytest.raises(ChildFailed, match="processes 0 and 1 differ in seed"):
+            process.result()
