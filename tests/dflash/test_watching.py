@@ -71,9 +71,7 @@ def test_the_resolved_config_repeats_and_resumes_the_run(configure, monkeypatch,
         first = train_until(configure(data="data.jsonl", **defaults), 1)
     kept, second = first.out / "resolved-config.toml", configure()
     assert read_config_file(kept).items() >= {"epochs": 1, "layers": 1, "anchors": 32}.items()
-    assert (
-        _cli.run(["train", "--config", str(kept), "--out", str(second.out)]) == 0
-    )
+    assert _cli.run(["train", "--config", str(kept), "--out", str(second.out)]) == 0
     assert _cli.run(["train", "--resume", "--out", str(first.out)]) == 0
     assert_same_result(first, second)
 
