@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ._config import DType, Paths, TrainConfig, check_setting
 from ._data.rows import Columns, Conversation
-from ._data.sources import HELD_OUT, Source, held_out_source, training_source
+from ._data.sources import HELD_OUT, Source, sources_of
 from ._launch import Launch
 from ._metrics import Evaluation, StepMetrics
 from ._run.folder import RunFolder
@@ -22,14 +22,13 @@ def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None 
     """
     folder, launch = RunFolder(config.out), Launch.of_this_process()
     with folder.claimed(config.resume) if launch.is_leader else contextlib.nullcontext():
-        data = training_source(config)
-        held_out = held_out_source(config) if launch.is_leader else None
+        data, held_out = sources_of(config)
         data.check()
 
         from ._run.job import Job
         from ._runtime.processes import Processes
 
-        Job(config, Processes(launch)).run(data, held_out, on_step)
+        Job(config, Processes(launch)).run(data, held_out if launch.is_leader else None, on_step)
     return folder.drafter
 
 

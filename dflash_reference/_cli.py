@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from ._api import evaluate, generate, train
 from ._config import DTYPES, check_setting
-from ._data.sources import Source, training_source
+from ._data.sources import Source, sources_of
 from ._errors import InputError, RunError, Terminated
 from ._flags import StorePaths, add_setting_flags, config_from
 from ._launch import Launch
@@ -30,7 +30,7 @@ _TRAIN_EXTRA = {"datasets", "jinja2", "numpy", "pyarrow", "rich", "safetensors",
 _PROMPT_SETTINGS = ("subset", "messages_column", "prompt_column", "text_column")
 _DATA_SETTINGS = (
     *("target", "data", "split", *_PROMPT_SETTINGS, "response_column", "skip_malformed"),
-    *("max_length", "thinking", "trust_remote_code"),
+    *("max_length", "thinking", "trust_remote_code", "validation_data", "validation_split"),
 )
 
 
@@ -143,7 +143,7 @@ def _train(config: str | None, **flags: Any) -> None:
 def _data(config: str | None, sample: int, as_json: bool, **flags: Any) -> None:
     check_setting("sample", sample, minimum=1)
     checked = config_from(config, {**flags, "out": "unused"})
-    source = training_source(checked)
+    source, _ = sources_of(checked)
     source.check()
 
     from ._data.summary import summarize

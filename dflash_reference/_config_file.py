@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ._config import Paths, TrainConfig, as_paths, plain
-from ._errors import InputError, writing
+from ._errors import InputError, one_line, writing
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
@@ -94,5 +94,7 @@ def _parse(path: str | Path) -> dict[str, Any]:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"--config {path} is not UTF-8: save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"--config {path} is not valid TOML: {error}") from None
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--config {path} is not valid TOML: {one_line(error)}") from None

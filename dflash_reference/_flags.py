@@ -13,6 +13,12 @@ from ._run.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
+# A flag replaces a file's keys of the other choices too.
+_ALTERNATIVES = (
+    ({"steps"}, {"epochs"}),
+    ({"messages_column"}, {"prompt_column", "response_column"}, {"text_column"}),
+)
+
 
 def integers(text: str) -> list[int]:
     return list(map(int, text.split(",")))
@@ -65,8 +71,10 @@ def config_from(file: str | None, flags: dict[str, Any]) -> TrainConfig:
         kept = RunFolder(flags["out"]).config if "out" in flags else None
         file = str(kept) if kept and kept.is_file() else None
     settings = {} if file is None else read_config_file(file)
-    if flags.keys() & {"steps", "epochs"}:  # either flag replaces either key
-        settings |= {"steps": None, "epochs": None}
+    for choices in _ALTERNATIVES:
+        if any(flags.keys() & choice for choice in choices):
+            others = set().union(*(choice for choice in choices if not flags.keys() & choice))
+            settings |= dict.fromkeys(others)
     settings |= flags
     if missing := [flag(name) for name in ("target", "data", "out") if name not in settings]:
         raise InputError(f"the following arguments are required: {', '.join(missing)}")

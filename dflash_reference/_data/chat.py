@@ -1,6 +1,7 @@
 """The target's chat template and tokenizer, used so that each answer follows serving's prompt."""
 
 import functools
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 from .._errors import InputError, one_line
 from .counts import BadRow
 from .files import is_text
-from .rows import Conversation, Message
+from .rows import REASONING_KEYS, Conversation, Message
 
 _log = logging.getLogger(__name__)
 
 _PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which no template writes
 _OPEN, _CLOSE = "<think>", "</think>"
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_QUOTED_TAG = re.compile(f"[ `'\"]{_CLOSE}")
+_SHORTEST_CHAT = [{"role": "user", "content": "?"}]
+_HEADER_CHARACTERS = 12
 _MOST_TEXT_PROMPT_TOKENS = 512
 
 
@@ -60,14 +63,32 @@ class ChatFormat:
         if conversation.text is not None:
             yield Turn(None, conversation.text)
         messages, tools = list(map(self._as_served, conversation.messages)), conversation.tools
-        for place, message in enumerate(messages):
-            if message["role"] == "assistant":
+        answers = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
+        checked = 0
+        for place in answers:
+            if _is_learned(message := messages[place]):
                 prompt = self._render(messages[:place], tools, to_answer=True)
                 answer = self._answer(prompt, messages[:place], message, tools)
                 changes = list(_left_out(conversation.messages[place], answer))
+                changes += _left_out_of_prompt(messages[checked:place], prompt)
                 if tools and "tools" not in self._template:
                     changes.append("the chat template does not write the list of tools")
+                if not checked and not all(_is_learned(messages[each]) for each in answers):
+                    changes.append("a turn that is empty, or has weight 0, is not learned")
+                checked = place
                 yield Turn(prompt, answer, changes)
+
+    def shared_start(self, earlier: str, earlier_ids: list[int], prompt: str) -> tuple[int, int]:
+        """The characters and tokens of an earlier prompt that need not be encoded again.
+
+        No token spans a special one, so they end where the earlier prompt's last turn does.
+        """
+        stop, token = self._end_of_turn[0], self._end_of_turn_id
+        cut = earlier.rfind(stop) if stop else -1
+        is_shared = cut > 0 and prompt.startswith(earlier[: cut + len(stop)])
+        if not is_shared or earlier_ids.count(token) != earlier.count(stop):
+            return 0, 0
+        return cut, len(earlier_ids) - 1 - earlier_ids[::-1].index(token)
 
     def encode(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], list[int]]]:
         """Each turn's prompt and answer. The tokenizer spreads a batch over the cores."""
@@ -89,14 +110,15 @@ class ChatFormat:
         if message["role"] != "assistant" or not (reasoning := _reasoning(message)):
             return message
         if self.thinking is False:
-            kept = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
-            return {**kept, "content": _without_reasoning(message["content"])}
+            return _without_reasoning(message)
         if _has_inline_reasoning(message["content"]):
             return message
         return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
     def _answer(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
         """What the target would write after `prompt`, up to and with the end of its turn."""
+        if prompt.rstrip().endswith(_CLOSE):  # thinking is off by the template's own default
+            message = _without_reasoning(message)
         content = message["content"]
         if not self._template:
             return str(content + (self.tokenizer.eos_token or ""))
@@ -106,15 +128,16 @@ class ChatFormat:
         ):  # it was cut off in mid-thought
             return _reasoning(message) if is_open else str(content)
         whole, reasoning = self._render([*before, message], tools, False), _reasoning(message)
-        answer = whole[len(prompt) :]
-        drops_reasoning = reasoning not in answer and (is_open or _CLOSE in content)
-        if not whole.startswith(prompt) or drops_reasoning:
+        is_prefix = whole.startswith(prompt)
+        answer = whole[len(prompt) :] if is_prefix else self._first_answer(prompt, message, tools)
+        is_inline = _has_inline_reasoning(content)
+        if answer is None or (reasoning not in answer and (is_open or is_inline)):
             # The template writes a past turn otherwise than it starts a new one.
             stand_in = {**message, "content": _PLACEHOLDER}
             _, found, ending = self._render([*before, stand_in], tools, False).partition(
                 _PLACEHOLDER
             )
-            if is_open and _CLOSE in content:
+            if is_open and is_inline:
                 content = content.lstrip().removeprefix(_OPEN).lstrip()
             elif is_open:
                 content = f"{reasoning}\n{_CLOSE}\n\n{content}"
@@ -124,24 +147,35 @@ class ChatFormat:
                 answer = _after_shared_start(whole, prompt)
             else:
                 answer = content + (self.tokenizer.eos_token or "")
-        return answer.removesuffix(self._after_end_of_turn).rstrip()
+        return answer.removesuffix(self._end_of_turn[1]).rstrip()
+
+    def _first_answer(self, prompt: str, message: Message, tools: Any) -> str | None:
+        """The turn as written with no earlier one, for templates that rewrite those."""
+        try:
+            start = self._render(_SHORTEST_CHAT, tools, to_answer=True)
+            whole = self._render([*_SHORTEST_CHAT, message], tools, to_answer=False)
+        except BadRow:
+            return None
+        fits = whole.startswith(start) and prompt.endswith(start[-_HEADER_CHARACTERS:])
+        return whole[len(start) :] if fits else None
 
     @functools.cached_property
-    def _after_end_of_turn(self) -> str:
-        """What the template adds that is never generated, such as a line break or a new header."""
-        messages = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": _PLACEHOLDER},
-        ]
+    def _end_of_turn(self) -> tuple[str, str]:
+        """Its token, and what the template adds that is never generated, such as a new header."""
+        messages = [*_SHORTEST_CHAT, {"role": "assistant", "content": _PLACEHOLDER}]
         try:
             ending = self._render(messages, None, to_answer=False).partition(_PLACEHOLDER)[2]
         except BadRow:
-            return ""
+            return "", ""
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special and token.content in ending}
-        if (stop := self.tokenizer.eos_token) not in specials:
-            stop = min(specials, key=ending.index, default=None)
-        return ending.partition(stop)[2] if stop else ""
+        likely = {s for s in specials if s == self.tokenizer.eos_token or f"{s}\n" in ending}
+        stop = min(likely or specials, key=ending.index, default="")
+        return stop, ending.partition(stop)[2] if stop else ""
+
+    @functools.cached_property
+    def _end_of_turn_id(self) -> int:
+        return int(self.tokenizer.convert_tokens_to_ids(self._end_of_turn[0]) or 0)
 
     @functools.cached_property
     def _marks_start_of_text(self) -> bool:
@@ -173,19 +207,30 @@ class ChatFormat:
         return ids
 
 
+def _is_learned(message: Message) -> bool:
+    """OpenAI's format gives a weight of 0 to a turn that is only context."""
+    is_empty = not (message["content"].strip() or _reasoning(message) or "tool_calls" in message)
+    return message.get("weight") != 0 and not is_empty
+
+
 def _has_inline_reasoning(content: str) -> bool:
-    return _CLOSE in content or content.lstrip().startswith(_OPEN)
+    """The opening tag may have been part of the prompt. A tag that is talked about is not one."""
+    has_closing_tag = _CLOSE in content and not _QUOTED_TAG.search(content)
+    return has_closing_tag or content.lstrip().startswith(_OPEN)
 
 
 def _reasoning(message: Message) -> str:
     if _has_inline_reasoning(message["content"]):
         return str(message["content"]).partition(_CLOSE)[0].strip().removeprefix(_OPEN).strip()
-    fields = (message.get(key) for key in _REASONING_KEYS)
+    fields = (message.get(key) for key in REASONING_KEYS)
     return next((text.strip() for text in fields if text and isinstance(text, str)), "")
 
 
-def _without_reasoning(content: str) -> str:
-    return content.partition(_CLOSE)[2].lstrip() if _has_inline_reasoning(content) else content
+def _without_reasoning(message: Message) -> Message:
+    kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    if _has_inline_reasoning(content := message["content"]):
+        kept["content"] = content.partition(_CLOSE)[2].lstrip()
+    return kept
 
 
 def _after_shared_start(whole: str, prompt: str) -> str:
@@ -199,5 +244,14 @@ def _left_out(message: Message, answer: str) -> Iterator[str]:
         yield "reasoning is left out, by --no-thinking or by the chat template"
     if any(call["function"]["name"] not in answer for call in message.get("tool_calls", ())):
         yield "the chat template does not write tool calls"
-    if _without_reasoning(message["content"]).strip() not in answer:
+    if _without_reasoning(message)["content"].strip() not in answer:
         yield "the chat template rewrites or omits the text of an answer"
+
+
+def _left_out_of_prompt(messages: list[Message], prompt: str) -> Iterator[str]:
+    for message in messages:
+        text, role = message["content"].strip(), message["role"]
+        if role == "assistant" or text in prompt:
+            continue
+        if json.dumps(text, ensure_ascii=False)[1:-1] not in prompt:  # as tool results may be
+            yield f"the chat template rewrites or omits a {role} message"

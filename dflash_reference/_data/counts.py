@@ -2,9 +2,13 @@
 
 import collections
 import hashlib
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .._errors import InputError
+
+_MOST_COLUMNS = 20
 
 
 class BadRow(InputError):
@@ -41,6 +45,7 @@ class Counts:
         self._skip_malformed = skip_malformed
         self.read = self.used = self.samples = self.tokens = self.supervised_tokens = 0
         self.cut, self.changed, self.skipped = Tally(), Tally(), Tally()
+        self.unused_columns: set[str] = set()
         # Of what the rows say, so another file name, format or line ending leaves it alone.
         self.digest = hashlib.sha256()
 
@@ -52,6 +57,12 @@ class Counts:
             raise InputError(f"{place}: {error}{hint}") from None
         self.skipped.add(error.reason, place)
 
+    def add_unused(self, columns: Iterable[str]) -> None:
+        if len(self.unused_columns) < _MOST_COLUMNS:
+            self.unused_columns.update(
+                name[:40] for name in itertools.islice(columns, _MOST_COLUMNS)
+            )
+
     def summary(self) -> str:
         return (
             f"{self.read:,} rows read, {self.used:,} used, {self.cut.rows.total():,} cut, "
@@ -60,4 +71,8 @@ class Counts:
         )
 
     def reasons(self) -> list[str]:
-        return self.cut.lines("cut") + self.changed.lines("changed") + self.skipped.lines("skipped")
+        lines = (
+            self.cut.lines("cut") + self.changed.lines("changed") + self.skipped.lines("skipped")
+        )
+        unused = f"columns that are not used: {sorted(self.unused_columns)}"
+        return [*lines, unused] if self.unused_columns else lines

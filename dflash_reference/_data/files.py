@@ -1,13 +1,13 @@
-"""One file's rows as plain values, each with its place. A malformed one is a `BadRow`."""
+"""A text file's rows as plain values, each with its place. A malformed one is a `BadRow`."""
 
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Self, TextIO
 
 from .._errors import InputError, one_line
 from .counts import BadRow
@@ -15,8 +15,9 @@ from .counts import BadRow
 MAX_ROW_CHARACTERS = 4_000_000
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _COMPRESSIONS = (".gz", ".zst", ".bz2")
-_TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
+TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 _NOT_UTF_8 = "the text is not UTF-8"
+_ENDINGS = f"{', '.join(_FORMATS)}, or one of those and {', '.join(_COMPRESSIONS)}"
 _SEPARATORS = ",;\t|"
 _BLANK = re.compile(r"\s*")
 # Table exports write NaN for an empty cell.
@@ -31,23 +32,19 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _FORMATS else None
 
 
-def read_file(path: Path) -> Rows:
+def read_text_file(path: Path) -> Rows:
     """A file with an unknown ending, such as a pipe, is taken for JSON."""
     try:
-        if format_of(path) == ".parquet":
-            yield from table_rows(str(path), _parquet_rows(path))
-            return
         with _open_text(path) as file:
-            is_table = format_of(path) in (".csv", ".tsv")
-            yield from _csv_rows(path, file) if is_table else _json_rows(path, file)
+            if format_of(path) in (".csv", ".tsv"):
+                yield from _csv_rows(path, file)
+                return
+            for place, row in _json_rows(path, file):
+                if isinstance(row, BadRow) and not format_of(path):
+                    row = BadRow(row.reason, f"a file is read as JSON unless it ends in {_ENDINGS}")
+                yield place, row
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
-
-
-def table_rows(name: str, rows: Iterable[dict[str, Any]]) -> Rows:
-    for number, row in enumerate(map(_without_nulls, rows), start=1):
-        is_long = len(repr(row)) > MAX_ROW_CHARACTERS
-        yield f"{name}, row {number}", BadRow(_TOO_LONG) if is_long else row
 
 
 def parse_json(text: str) -> object:
@@ -77,7 +74,7 @@ def _open_text(path: Path) -> TextIO:
 
 def _flaw(text: str) -> BadRow | None:
     if len(text) > MAX_ROW_CHARACTERS:
-        return BadRow(_TOO_LONG)
+        return BadRow(TOO_LONG)
     return None if is_text(text) else BadRow(_NOT_UTF_8, "save the file in that encoding")
 
 
@@ -133,7 +130,7 @@ class _JsonDocument:
         except json.JSONDecodeError as error:
             ran_out = self._has_more and error.msg.startswith("Unterminated")
             if ran_out or error.pos - self._at > MAX_ROW_CHARACTERS:
-                raise self._broken(BadRow(_TOO_LONG)) from None
+                raise self._broken(BadRow(TOO_LONG)) from None
             self._move_to(error.pos)
             raise self._broken(_bad_json(error)) from None
         except (ValueError, RecursionError) as error:
@@ -164,40 +161,79 @@ class _JsonDocument:
         return InputError(f"{self._path}, line {self._line}: {error}")
 
 
+class _CsvLines:
+    """What the CSV reader reads. A row that is too long is passed over, and raises `BadRow`."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._again = file, ""
+        self.done = self._size = self._quotes = 0
+
+    def start_row(self) -> int:
+        self._size = self._quotes = 0
+        return self.done + 1
+
+    def put_back(self, line: str) -> None:
+        self._again, self.done = line, self.done - line.endswith("\n")
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if not (line := self._read()):
+            raise StopIteration
+        if self._size <= MAX_ROW_CHARACTERS:
+            return line
+        while line and (self._quotes % 2 or not line.endswith("\n")):
+            line = self._read()
+        raise csv.Error("a quote is never closed") if self._quotes % 2 else BadRow(TOO_LONG)
+
+    def _read(self) -> str:
+        line, self._again = self._again or self._file.readline(MAX_ROW_CHARACTERS + 1), ""
+        self.done += line.endswith("\n")
+        self._size += len(line)
+        self._quotes += line.count('"')
+        return line
+
+
 def _csv_rows(path: Path, file: TextIO) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
-    lines, before = _lines(file), 0
-    separators = "\t" + _SEPARATORS if format_of(path) == ".tsv" else _SEPARATORS
-    for first in lines:
-        if named := re.fullmatch(r"sep=(.)\n", first):  # as Excel may write
-            separators = named[1]
-        elif first.strip(_SEPARATORS + ' "\n'):
-            break
-        before += 1
-    else:
-        return
-    if flaw := _flaw(first):
-        raise InputError(f"{path}, line {before + 1}: {flaw}")
-    separator = max(separators, key=re.sub(r'"[^"]*"', "", first).count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=separator, strict=True)
-    header: list[str] = []
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines, header, reader = _CsvLines(file), None, None
     while True:
-        start = reader.line_num + 1
-        place = f"{path}, line {before + start}"
+        start = lines.start_row()
+        place = f"{path}, line {start}"
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            flaw = BadRow("not valid CSV", f"{error}; check the quotes")
-            if reader.line_num > start or not header:  # an open quote has swallowed other rows
+            reader = reader or _csv_reader(path, lines)
+            if reader is None or (cells := next(reader, None)) is None:
+                return
+        except (csv.Error, BadRow) as error:
+            is_long = isinstance(error, BadRow)
+            flaw = error if is_long else BadRow("not valid CSV", f"{error}; check the quotes")
+            # An open quote may have swallowed other rows.
+            if not header or (not is_long and lines.done > start):
                 raise InputError(f"{place}: {flaw}") from None
             yield place, flaw
             continue
         if not header:
-            header = _check_header(cells, place)
+            header = _check_header(cells, f"{path}, line {max(lines.done, start)}")
         elif (text := "".join(cells)).strip():
-            yield place, _flaw(text + separator * (len(cells) - 1)) or _named_cells(header, cells)
+            yield place, _flaw(text) or _named_cells(header, cells)
+
+
+def _csv_reader(path: Path, lines: _CsvLines) -> Iterator[list[str]] | None:
+    """The header shows the separator."""
+    separators = "\t" + _SEPARATORS if format_of(path) == ".tsv" else _SEPARATORS
+    for line in lines:
+        if named := re.fullmatch(r"sep=(.)\n", line):  # as Excel may write
+            separators = named[1]
+        elif line.strip(_SEPARATORS + ' "\n'):
+            if flaw := _flaw(line):
+                raise flaw
+            lines.put_back(line)
+            bare = re.sub(r'"[^"]*"', "", line)
+            separator = max(separators, key=bare.count)
+            is_spaced = f"{separator} " in bare
+            return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    return None
 
 
 def _check_header(cells: list[str], place: str) -> list[str]:
@@ -212,26 +248,3 @@ def _named_cells(header: list[str], cells: list[str]) -> object:
         detail = f"{len(cells)} for {len(header)} columns; quote text that holds the separator"
         return BadRow("the wrong number of cells", detail)
     return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-
-
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        # With a buffer, a row group of any size is read page by page.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=256, use_threads=False):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path}: {one_line(error)}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, which would show in a tool's JSON."""
-    if isinstance(value, dict):
-        return {
-            key: _without_nulls(item)
-            for key, item in value.items()
-            if item is not None and item == item  # NaN is an empty cell too
-        }
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

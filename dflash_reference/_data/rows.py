@@ -1,6 +1,7 @@
 """A row of any supported shape to a conversation."""
 
 import dataclasses
+import json
 import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,15 +14,17 @@ from .files import is_text, parse_json
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("question", "prompt", "instruction", "input")
 _ANSWER_KEYS = ("answer", "response", "completion", "output")
+_SYSTEM_KEYS, _TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_USUAL_KEYS = (
+    *(*_CHAT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, *_TOOL_KEYS, *REASONING_KEYS),
+    *("text", "context", "history"),
+)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
     "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-    "function": "tool",
-    "function_response": "tool",
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bing", "bard"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
 
 Message = dict[str, Any]
@@ -36,6 +39,10 @@ class Columns:
     response: str | None = None
     text: str | None = None
 
+    def wanted(self) -> set[str]:
+        """Those that may be read, in lower case."""
+        return {*_USUAL_KEYS, *(name.strip().lower() for name in vars(self).values() if name)}
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -43,6 +50,7 @@ class Conversation:
     source: str  # file and line, for errors
     tools: list[Any] | None = None
     text: str | None = None  # plain text, in place of messages
+    unused_columns: Sequence[str] = ()
 
     @classmethod
     def of_prompt(cls, prompt: str) -> "Conversation":
@@ -58,21 +66,21 @@ class Conversation:
 
 
 def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) -> Conversation:
+    """Each column is taken out of `row` as it is used."""
     if isinstance(raw, BadRow):
         raise raw
     row = _fold_keys(raw, "each row")
     if columns.response and not need_answers and columns.response.strip().lower() not in row:
         columns = dataclasses.replace(columns, response=None)
-    if columns.text:
-        return Conversation([], source, text=_text(row[_column(row, columns.text)], "text"))
     if columns.messages:
-        messages = _messages(row[_column(row, columns.messages)])
+        messages = _messages(row.pop(_column(row, columns.messages)))
     elif columns.prompt or columns.response:
         messages = _pair(row, columns)
-    elif chats := _filled(row, _CHAT_KEYS):
-        messages = _messages(row[chats[0]])
-    elif "text" in row and not _filled(row, _PROMPT_KEYS + _ANSWER_KEYS):
-        return Conversation([], source, text=_text(row["text"], "text"))
+    elif not columns.text and (chat := _chat_column(row)):
+        messages = _messages(row.pop(chat))
+    elif columns.text or ("text" in row and not _filled(row, _PROMPT_KEYS + _ANSWER_KEYS)):
+        text = _text(row.pop(_column(row, columns.text or "text")), "text")
+        return Conversation([], source, text=text, unused_columns=_filled(row, row))
     else:
         messages = _pair(row, columns)
 
@@ -81,9 +89,26 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
     if need_answers and all(message["role"] != "assistant" for message in messages):
         detail = f"add an assistant message or {_either(_ANSWER_KEYS)}, or give --response-column"
         raise BadRow("no answer", detail)
-    if row.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    return Conversation(messages, source, _objects(row.get("tools") or [], "tools") or None)
+    if not row:
+        return Conversation(messages, source)
+    if messages[0]["role"] != "system" and (keys := _filled(row, _SYSTEM_KEYS)):
+        messages.insert(0, {"role": "system", "content": _text(row.pop(keys[0]), keys[0])})
+    keys = [key for key in _TOOL_KEYS if _looks_like_json(row.get(key))]
+    tools = _objects(row.pop(keys[0]), keys[0]) if keys else None
+    return Conversation(messages, source, tools or None, unused_columns=_filled(row, row))
+
+
+def _chat_column(row: dict[str, Any]) -> str | None:
+    """Beside a pair, a column of that name may hold an id."""
+    for key in _filled(row, _CHAT_KEYS):
+        if _looks_like_json(row[key]) or not _filled(row, _PROMPT_KEYS):
+            return key
+    return None
+
+
+def _looks_like_json(value: object) -> bool:
+    is_text = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return is_text or isinstance(value, list | dict)
 
 
 def _column(row: dict[str, Any], name: str) -> str:
@@ -92,7 +117,7 @@ def _column(row: dict[str, Any], name: str) -> str:
     return key
 
 
-def _filled(row: dict[str, Any], keys: Sequence[str]) -> list[str]:
+def _filled(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if row.get(key, "") != ""]
 
 
@@ -103,14 +128,34 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
         expected = f"messages, conversations, text or {_either(_PROMPT_KEYS)}"
         flags = "--prompt-column, --response-column, --messages-column and --text-column"
         raise BadRow("no known column", f"expected {expected}; {_found(row)}. {flags} name others")
-    messages = []
+    if prompts == ["instruction"] and not columns.prompt:  # Dolly's has two parts
+        prompts += _filled(row, ["context"])
+    messages = _history(row) if "history" in row else []
     for role, keys in (("user", prompts), ("assistant", answers)):
         if len(keys) == 1 and isinstance(row[keys[0]], list):
             messages += _messages(row[keys[0]])
         elif keys:
             parts = [_text(row[key], key) for key in keys]
             messages.append({"role": role, "content": "\n\n".join(parts)})
+    for key in prompts + answers:
+        row.pop(key, None)
+    for key in REASONING_KEYS if answers and row else ():
+        if isinstance(row.get(key), str):
+            messages[-1][key] = row.pop(key)
     return messages
+
+
+def _history(row: dict[str, Any]) -> list[Message]:
+    """LLaMA-Factory's earlier pairs. A column of another shape stays unused."""
+    pairs = parse_json(row["history"]) if isinstance(row["history"], str) else row["history"]
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        return []
+    del row["history"]
+    return [
+        {"role": role, "content": _text(text, "history")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _side(
@@ -142,14 +187,26 @@ def _message(raw: object) -> Message:
     if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
         detail = f"a message has role {reprlib.repr(speaker)}; expected {_either(_ROLES)}"
         raise BadRow("an unknown role", detail)
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = list(map(_tool_call, _objects(calls, "tool_calls")))
-    if isinstance(content, list):
-        content = "".join(
-            _text(_fold_keys(part, "each part").get("text"), "part") for part in content
-        )
+    calls = message.pop("tool_calls", message.pop("function_call", None))
+    if calls and (calls := _objects(calls, "tool_calls")):
+        message["tool_calls"] = list(map(_tool_call, calls))
+    if role == "tool" and _is_structured_result(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
+        parts = [_fold_keys(part, "each part") for part in content]
+        if thoughts := [_text(part["thinking"], "part") for part in parts if "thinking" in part]:
+            message["reasoning_content"] = "".join(thoughts)
+        content = "".join(_text(p.get("text"), "part") for p in parts if "thinking" not in p)
     content = "" if content is None and calls is not None else _text(content, "content")
     return {**message, "role": role, "content": content}
+
+
+def _is_structured_result(content: object) -> bool:
+    if isinstance(content, list):
+        return not all(
+            isinstance(part, dict) and "text" in map(str.lower, part) for part in content
+        )
+    return isinstance(content, dict)
 
 
 def _tool_call(raw: object) -> dict[str, Any]:
@@ -159,7 +216,7 @@ def _tool_call(raw: object) -> dict[str, Any]:
         call = {"type": "function", "function": call}
     function = _fold_keys(call["function"], "each tool call")
     function["name"] = _text(function.get("name"), "a tool's name")
-    if isinstance(arguments := function.get("arguments") or {}, str):
+    if isinstance(arguments := function.get("arguments") or function.pop("parameters", {}), str):
         parsed = parse_json(arguments)
         arguments = parsed if isinstance(parsed, dict) else arguments
     return {**call, "function": {**function, "arguments": arguments}}
@@ -187,7 +244,9 @@ def _fold_keys(value: object, what: str) -> dict[str, Any]:
 
 def _text(value: object, key: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRow(f"{key} must be text", f"found {reprlib.repr(value)}")
+        is_column = isinstance(value, dict) and "0" in value
+        hint = '; from pandas, save with orient="records"' if is_column else ""
+        raise BadRow(f"{key} must be text", f"found {reprlib.repr(value)}{hint}")
     if not is_text(text := str(value)):
         raise BadRow(f"{key} holds half of a surrogate pair, which is not text")
     return text

@@ -32,6 +32,7 @@ class Summary:
             **{
                 f"rows_{kind}": getattr(counts, kind).rows for kind in ("cut", "changed", "skipped")
             },
+            "unused_columns": sorted(counts.unused_columns),
             "samples": counts.samples,
             "tokens": counts.tokens,
             "supervised_tokens": counts.supervised_tokens,

@@ -1,5 +1,6 @@
 """Conversations to samples, with the assistant's tokens marked and every row accounted for."""
 
+import array
 import json
 import logging
 import time
@@ -24,27 +25,35 @@ class _Row:
 
     def __init__(self, conversation: Conversation, chat: ChatFormat, max_length: int) -> None:
         self.place, self._max_length = conversation.source, max_length
-        self._turns = chat.turns(conversation)
+        self._chat, self._turns = chat, chat.turns(conversation)
+        self._prompt, self._prompt_ids = "", list[int]()
         # Each is its ids, and the runs of them that are answers.
-        self._sequences: list[tuple[list[int], list[slice]]] = []
+        self._sequences: list[tuple[array.array[int], list[slice]]] = []
         self.changes: dict[str, None] = {}
         self.flaw: BadRow | None = None
         self.has_long_prompt = self.is_cut = False
 
     def next_turn(self) -> Turn | None:
+        """Without the start of its prompt, if the last one's ids serve for that."""
         try:
             turn = None if self.has_long_prompt else next(self._turns, None)
         except BadRow as error:
             turn, self.flaw = None, error
         self.changes.update(dict.fromkeys(turn.changes if turn else ()))
-        return turn
+        if turn is None or turn.prompt is None:
+            return turn
+        characters, tokens = self._chat.shared_start(self._prompt, self._prompt_ids, turn.prompt)
+        self._prompt, self._prompt_ids = turn.prompt, self._prompt_ids[:tokens]
+        return turn._replace(prompt=turn.prompt[characters:])
 
-    def add(self, prompt: list[int], answer: list[int]) -> None:
+    def add(self, rest_of_prompt: list[int], answer: list[int]) -> None:
+        self._prompt_ids += rest_of_prompt
+        prompt = array.array("i", self._prompt_ids)
         answers: list[slice] = []
         if self._sequences and prompt[: len(ids := self._sequences[-1][0])] == ids:
             _, answers = self._sequences.pop()
         answers.append(slice(len(prompt), len(prompt) + len(answer)))
-        self._sequences.append((prompt + answer, answers))
+        self._sequences.append((prompt + array.array("i", answer), answers))
         self.has_long_prompt = len(prompt) >= self._max_length - 1
         self.is_cut |= len(prompt) + len(answer) > self._max_length
 
@@ -86,6 +95,7 @@ def _batches(conversations: Iterable[Conversation], counts: Counts) -> Iterator[
         content = [conversation.messages, conversation.tools, conversation.text]
         text = json.dumps(content, sort_keys=True, default=str)
         counts.digest.update(text.encode())
+        counts.add_unused(conversation.unused_columns)
         batch.append(conversation)
         if (size := size + len(text)) >= _BATCH_CHARACTERS:
             yield batch

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_reference import train
-from dflash_reference._data.sources import training_source
+from dflash_reference._data.sources import sources_of
 from dflash_reference._target import TargetInfo
 from dflash_reference._training.plan import make_plan
 
@@ -21,7 +21,7 @@ class Stop(Exception):
 
 
 def plan_for(config):
-    return make_plan(config, training_source(config), TargetInfo(config.target))
+    return make_plan(config, sources_of(config)[0], TargetInfo(config.target))
 
 
 def after_each_call(monkeypatch, owner, name, hook):

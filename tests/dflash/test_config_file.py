@@ -32,6 +32,13 @@ def test_flags_override_the_file_even_with_a_default_value(config_of, tmp_path):
     assert config == TrainConfig(target="t", data="d", out="o", steps=3)
 
 
+def test_a_flag_for_one_kind_of_row_replaces_the_files_other_kind(config_of, tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_text('target = "t"\ndata = "d"\nout = "o"\ntext_column = "body"')
+    config = config_of("--config", path, "--prompt-column", "ask")
+    assert (config.prompt_column, config.text_column) == ("ask", None)
+
+
 def test_a_version_1_file_gives_the_settings_that_it_gave_then():
     assert read_config_file(ROOT / "tests" / "formats" / "v1" / "config.toml") == {
         "target": "example/target",
@@ -63,6 +70,8 @@ def test_a_bom_line_ends_and_the_spelling_of_keys_do_not_matter(tmp_path):
         ("steps = 1".encode("utf-16"), "not UTF-8"),
         (b"from_the_future = 1\nFormat-Version = 2", "newer release"),
         pytest.param(b" " * 2**21, "over 1 MiB", id="huge"),
+        pytest.param(b"steps = " + b"[" * 9999, "not valid TOML", id="deep"),
+        pytest.param(b"steps = " + b"1" * 9999, "not valid TOML", id="digits"),
         (None, "cannot read"),
     ],
 )

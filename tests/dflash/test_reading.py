@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_reference import InputError
+from dflash_reference import InputError, TrainConfig
 from dflash_reference._data import files
 from dflash_reference._data.counts import Counts
 from dflash_reference._data.rows import Columns
-from dflash_reference._data.sources import HELD_OUT, Source
+from dflash_reference._data.sources import HELD_OUT, Source, sources_of
 
 from .tiny import write_rows
 
@@ -104,6 +104,54 @@ def test_prompt_and_completion_may_be_lists_of_messages(tmp_path):
     assert read(write_rows(tmp_path / "rows.jsonl", [row])) == [PAIR]
 
 
+@pytest.mark.parametrize(
+    ("row", "contents"),
+    [
+        ({"instruction": "q", "context": "c", "response": "a"}, ["q\n\nc", "a"]),
+        ({"system_prompt": "s", "question": "q", "response": "a"}, ["s", "q", "a"]),
+        ({"history": [["1", "2"]], "instruction": "q", "output": "a"}, ["1", "2", "q", "a"]),
+        ({"question": "q", "answer": "a", "conversation": "id-7", "tools": "none"}, ["q", "a"]),
+    ],
+)
+@pytest.mark.parametrize("name", ["plain.jsonl", "plain.csv", "table.parquet"])
+def test_well_known_layouts_lose_nothing(tmp_path, name, row, contents):
+    (messages,) = read(save(tmp_path / name, WRITERS[name]([row])))
+    assert [message["content"] for message in messages] == contents
+
+
+def test_other_spellings_of_calls_results_and_reasoning(tmp_path):
+    turns = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "function_call": {"name": "add", "parameters": {"a": 1}}},
+        {"role": "ipython", "content": {"sum": 2}},
+        {"role": "assistant", "content": [{"thinking": "hm"}, {"text": "2"}], "tool_calls": "[]"},
+    ]
+    rows = [{"messages": turns}, {"question": "q", "reasoning": "so", "answer": "a"}]
+    (_, call, result, answer), (_, reasoned) = read(write_rows(tmp_path / "rows.jsonl", rows))
+    assert call["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 1}}
+    assert result == {"role": "tool", "content": '{"sum": 2}'}
+    assert answer == {"role": "assistant", "content": "2", "reasoning_content": "hm"}
+    assert reasoned["reasoning"] == "so"
+
+
+def test_a_column_that_is_not_used_is_named_and_not_read(tmp_path):
+    rows = [{"question": "q", "answer": "a", "Image": bytes(files.MAX_ROW_CHARACTERS)}]
+    (row,) = Source(save(tmp_path / "a.parquet", as_parquet(rows))).read(need_answers=True)
+    assert row.unused_columns == ["image"]
+
+
+def test_spaces_after_the_separator_are_not_text(tmp_path):
+    assert questions(save(tmp_path / "a.csv", 'answer, question\na, "b, c"\n')) == ["b, c"]
+
+
+def test_a_long_csv_row_can_be_skipped_and_an_open_quote_cannot(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
+    rows = [{"question": text, "answer": "a"} for text in ("1", 'x"\n' * 99, "y," * 999, "2")]
+    assert questions(save(tmp_path / "a.csv", as_csv(rows)), skip_malformed=True) == ["1", "2"]
+    with pytest.raises(InputError, match="line 2: not valid CSV: a quote is never closed"):
+        read(save(tmp_path / "a.csv", 'question,answer\n"' + "q,a\n" * 99), skip_malformed=True)
+
+
 def test_flags_name_the_columns(tmp_path):
     row = {"Ask": QUESTION, "Reply": "6", "Chat": PAIR, "Body": "words", "prompt": "another"}
     path = write_rows(tmp_path / "rows.jsonl", [row])
@@ -172,6 +220,8 @@ def test_a_bad_row_is_named_by_line_and_cause_or_counted(tmp_path, line, cause):
         ("a.csv", 'question,answer\n"two\nlines",a\nb,c,d\n', "line 4: the wrong number of cells"),
         ("a.csv", 'question,answer\nq,a\n"open,a\nq,a\n', "line 3: not valid CSV"),
         ("a.csv", "question,Question,answer\n", "line 1: two columns"),
+        ("a.txt", "Some words", "read as JSON unless it ends in"),
+        ("a.json", '{"question": {"0": "q"}, "answer": {"0": "a"}}', 'orient="records"'),
         ("a.parquet", b"PAR1 torn", "cannot read"),
         ("a.parquet", as_parquet([{"question": "q", "answer": a} for a in ("a", None)]), "row 2"),
     ],
@@ -226,6 +276,32 @@ def test_a_folders_test_split_is_not_trained_on(tmp_path, caplog):
         read(tmp_path, split="other")
 
 
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        (["train.jsonl", "test.jsonl"], {"data": "*.jsonl", "validation_split": "test"}),
+        (["data.jsonl", "test.jsonl"], {"data": ".", "validation_split": "test"}),
+        (["train.jsonl", "heldout.jsonl"], {"data": ".", "validation_split": "heldout"}),
+        (["a.jsonl", "b.jsonl"], {"data": ".", "validation_data": "b.jsonl"}),
+        (["train/unit_test.jsonl", "test/train.jsonl"], {"data": "*", "validation_split": "test"}),
+    ],
+)
+def test_held_out_files_are_never_trained_on(tmp_path, monkeypatch, caplog, names, settings):
+    monkeypatch.chdir(tmp_path)
+    for name in names:
+        save(tmp_path / name, pair(name))
+    sources = sources_of(TrainConfig(target="t", out="o", **settings))
+    found = [[row.prompt[0]["content"] for row in s.read(need_answers=True)] for s in sources]
+    assert found == [names[:1], names[1:]]
+    assert names[1] in caplog.text
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    save(tmp_path / "v2" / "rows.jsonl", pair("q"))
+    (tmp_path / "latest").symlink_to("v2")
+    assert questions(tmp_path) == ["q"]
+
+
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):
     import datasets
@@ -259,3 +335,13 @@ def test_a_saved_dataset(tmp_path, datasets):
     train = datasets.Dataset.from_list([{"messages": PAIR}])
     datasets.DatasetDict(train=train, test=train.select([0, 0])).save_to_disk(tmp_path / "saved")
     assert read(tmp_path / "saved") == read(tmp_path / "saved" / "train") == [PAIR]
+    with pytest.raises(InputError, match="has no splits"):
+        read(tmp_path / "saved" / "train", split="test")
+
+
+def test_a_card_does_not_change_how_files_are_read(tmp_path, datasets):
+    save(
+        tmp_path / "copy" / "README.md", "---\nconfigs: [{config_name: a, data_files: a.csv}]\n---"
+    )
+    save(tmp_path / "copy" / "a.csv", "question,answer\n00501,None\n")
+    assert questions(tmp_path / "copy") == ["00501"]

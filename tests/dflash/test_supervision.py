@@ -14,6 +14,7 @@ from dflash_reference._data.rows import Columns, parse_row
 from dflash_reference._data.tokenize import tokenize
 from dflash_reference._target import TargetInfo
 
+from .runs import after_each_call
 from .tiny import CHAT_TEMPLATE, make_tokenizer, write_rows
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
@@ -107,6 +108,44 @@ def test_each_answer_follows_the_prompt_that_serving_builds(turns, template, thi
         if sample.supervised[at] and not sample.supervised[at - 1]
     ]
     assert trained == [prompt["input_ids"] for prompt in served]
+
+
+def test_a_templates_own_default_of_no_thinking_drops_reasoning_too():
+    template, counts = THINKING.replace("is false", "is not true"), Counts()
+    row = conversation(["u hi", "a <think>hm</think>yo"])
+    assert marked(row, template, counts=counts)[0][1] == "yo<end>"
+    assert "reasoning is left out" in counts.reasons()[0]
+
+
+def test_a_tag_that_is_talked_about_is_text():
+    row = conversation(["u hi", "a Cut at `</think>` first"])
+    assert marked(row, thinking=False)[0][1] == "Cut at `</think>` first<end>"
+
+
+def test_a_turn_keeps_its_own_header_when_earlier_turns_are_rewritten():
+    """As in gpt-oss, which hides a call's reasoning once a final answer follows."""
+    hides = "{% if m.role == 'assistant' %}[{{ m.content if messages[-1].content != 'bye' or loop.last }}]"  # noqa: E501
+    template = CHAT_TEMPLATE.replace(CONTENT, hides + "{% else %}" + CONTENT + "{% endif %}")
+    samples = marked(conversation(["u hi", "a call", "t 2", "a bye"]), template)
+    assert samples[0][1] == "[call]<end>[bye]<end>"
+
+
+def test_what_is_not_learned_of_a_used_row_is_counted():
+    unweighted = {"role": "assistant", "content": "no", "weight": 0}
+    row = conversation(["s be", "u hi", unweighted, "u and", "a ", "u so", "a yo"], note="x")
+    template = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    assert marked(row, template, counts=(counts := Counts()))[0][1] == "yo<end>"
+    for reason in ("omits a system message", "has weight 0", "not used: ['note']"):
+        assert reason in "\n".join(counts.reasons())
+
+
+def test_earlier_turns_are_not_encoded_again_and_again(monkeypatch):
+    sizes = []
+    after_each_call(
+        monkeypatch, ChatFormat, "encode", lambda _, turns: sizes.append(len(turns[0].prompt))
+    )
+    marked(conversation(["u hi", "a yo"] * 20))
+    assert len(set(sizes[1:])) == 1
 
 
 def test_plain_text_is_learned_whole():
