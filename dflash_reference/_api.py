@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ._config import DType, Paths, TrainConfig, check_setting
 from ._data.rows import Columns, Conversation
@@ -12,24 +13,40 @@ from ._launch import Launch
 from ._metrics import Evaluation, StepMetrics
 from ._run.folder import RunFolder
 
+if TYPE_CHECKING:
+    from ._runtime.processes import Processes
+
 
 def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None = None) -> Path:
     """Train a drafter and return its folder. `on_step` is called in the calling thread.
 
     Bad input raises `InputError`. If a thread fails, the others stop and its error is raised here,
     with notes on the remedy and the last good checkpoint. After saving, SIGINT raises
-    `KeyboardInterrupt`, and SIGTERM `SystemExit`.
+    `KeyboardInterrupt`, and SIGTERM or SIGHUP `SystemExit`.
     """
     folder, launch = RunFolder(config.out), Launch.of_this_process()
-    with folder.claimed(config.resume) if launch.is_leader else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        # First, so that the others notice if this one fails.
+        processes = _join(launch, stack) if launch.size > 1 else None
+        if launch.is_leader:
+            stack.enter_context(folder.claimed(config.resume))
         data, held_out = sources_of(config)
         data.check()
+        processes = processes or _join(launch, stack)
 
         from ._run.job import Job
-        from ._runtime.processes import Processes
 
-        Job(config, Processes(launch)).run(data, held_out if launch.is_leader else None, on_step)
+        Job(config, processes).run(data, held_out if launch.is_leader else None, on_step)
     return folder.drafter
+
+
+def _join(launch: Launch, stack: contextlib.ExitStack) -> "Processes":
+    import numpy  # noqa: F401  # torch would swallow a Ctrl-C that came while it imports this
+
+    from ._runtime.processes import Processes
+
+    stack.enter_context((processes := Processes(launch)).joined())
+    return processes
 
 
 def generate(

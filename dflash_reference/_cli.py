@@ -206,7 +206,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return 2
     except (KeyboardInterrupt, Terminated) as error:
         _print_with_notes("interrupted", error)
-        return 143 if isinstance(error, Terminated) else 130
+        return error.status if isinstance(error, Terminated) else 130
     except (RunError, FloatingPointError) as error:
         _print_with_notes(f"error: {error}", error)
         return 1

@@ -80,7 +80,9 @@ class TrainConfig:
         "steps between checkpoints; 0: only when the run stops (default: 30 minutes)",
         minimum=0,
     )
-    keep_checkpoints: int = _setting(3, "how many of the newest checkpoints stay", minimum=1)
+    keep_checkpoints: int | None = _setting(
+        None, "how many of the newest checkpoints stay (default: 3)", minimum=1
+    )
     resume: bool = _setting(False, "continue the run in --out, if there is one")
     accept_changes: bool = _setting(False, "resume although the data, target or recipe has changed")
     stall_seconds: float = _setting(

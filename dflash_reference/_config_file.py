@@ -57,8 +57,8 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
     return settings
 
 
-def write_config_file(path: Path, config: TrainConfig) -> None:
-    lines = [f"format_version = {FORMAT_VERSION}"]
+def stored_settings(config: TrainConfig) -> dict[str, Any]:
+    settings = {}
     for field in dataclasses.fields(config):
         annotation: Any = field.type
         if (value := getattr(config, field.name)) is None or field.name in _NOT_STORED:
@@ -66,9 +66,16 @@ def write_config_file(path: Path, config: TrainConfig) -> None:
         if annotation | None == Paths | None or field.name == "out":
             paths = list(map(_absolute, as_paths(value)))
             value = paths if len(paths) > 1 else paths[0]
-        # These strings, numbers and lists read the same in JSON and TOML, but for one character.
-        text = json.dumps(plain(value), ensure_ascii=False).replace("\x7f", "\\u007f")
-        lines.append(f"{field.name} = {text}")
+        settings[field.name] = plain(value)
+    return settings
+
+
+def write_config_file(path: Path, config: TrainConfig) -> None:
+    # These strings, numbers and lists read the same in JSON and TOML, but for one character.
+    lines = [
+        f"{name} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", "\\u007f")
+        for name, value in {"format_version": FORMAT_VERSION, **stored_settings(config)}.items()
+    ]
     partial = path.with_suffix(".partial")
     with writing(str(path)):
         partial.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")

@@ -17,10 +17,11 @@ class WriteError(RunError, OSError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM, with the status that a shell gives it."""
+    """A signal, with the status that a shell gives it."""
 
-    def __init__(self) -> None:
-        super().__init__(143)
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+        super().__init__(self.status)
 
 
 def one_line(error: BaseException) -> str:

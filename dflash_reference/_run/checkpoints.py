@@ -48,8 +48,8 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self.last_good: Path | None = None
         self._damaged: list[Path] = []
 
@@ -80,16 +80,18 @@ class Checkpoints:
                 f"cannot load the checkpoint {self.last_good}: {one_line(error)}. Move it away"
             ) from None
 
-    def tidy(self) -> None:
-        """Damaged ones are kept under another name, in case the user can repair them."""
+    def tidy(self, metrics: Path) -> None:
+        """Damaged ones are set aside with their metrics, in case they can be repaired."""
         with writing(f"to {self._folder}"):
             for folder in self._folder.glob(f"step-*{UNFINISHED}"):
                 shutil.rmtree(folder)
             for folder in self._damaged:
                 remove_folder(aside := folder.with_name(f"{folder.name}.damaged"))
+                if metrics.is_file():
+                    shutil.copy(metrics, folder)
                 folder.rename(aside)
 
-    def write(self, record: Record, state: Mapping[str, HostTensor]) -> None:
+    def write(self, record: Record, state: Mapping[str, HostTensor], keep: int) -> None:
         """Older ones go only once this one is safe."""
         for name, tensor in state.items():
             if not all(np.isfinite(piece.numpy()).all() for piece in tensor.pieces):
@@ -103,7 +105,7 @@ class Checkpoints:
                 document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
                 write_json(partial / _RECORD_FILE, {**document, "state_crc32": checksum})
             self.last_good = folder
-            for _, old in self._listed()[: -self._keep]:
+            for _, old in self._listed()[:-keep]:
                 remove_folder(old)
 
 

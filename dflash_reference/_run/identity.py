@@ -1,15 +1,18 @@
 """What makes a run the same run, when it resumes or spans processes."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._config import TrainConfig, flag, plain
+from .._config_file import read_config_file, stored_settings
 from .._data.counts import Counts
 from .._errors import InputError
 from .._model.config import DrafterConfig
@@ -31,6 +34,7 @@ _RECIPE = (
     "thinking",
 )
 _SCHEDULE = ("steps", "epochs", "learning_rate")  # changed on purpose, to extend or rescue a run
+_SAVING = ("save_every", "keep_checkpoints")  # a default must not delete what the run has kept
 _NOT_OF_THE_MODEL = {
     "transformers_version",
     "_commit_hash",
@@ -40,8 +44,10 @@ _NOT_OF_THE_MODEL = {
 }
 
 
-def learning_settings(config: TrainConfig) -> dict[str, Any]:
-    return {name: plain(getattr(config, name)) for name in (*_SHAPE, *_RECIPE, *_SCHEDULE)}
+def lasting_settings(config: TrainConfig) -> dict[str, Any]:
+    return {
+        name: plain(getattr(config, name)) for name in (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
+    }
 
 
 def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
@@ -50,7 +56,7 @@ def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
 
 def inherit(config: TrainConfig, record: Record) -> TrainConfig:
     """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
-    unset = {name for name, value in learning_settings(config).items() if value is None}
+    unset = {name for name, value in lasting_settings(config).items() if value is None}
     if not unset >= {"steps", "epochs"}:
         unset -= {"steps", "epochs"}
     kept: dict[str, Any] = {name: record.settings.get(name) for name in unset}
@@ -85,7 +91,7 @@ def of_weights(target: Target) -> dict[str, str]:
 
 
 def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:
-    now = learning_settings(config)
+    now = lasting_settings(config)
 
     def changed(names: tuple[str, ...]) -> list[str]:
         return differences(record.settings, {name: now[name] for name in names}, flag)
@@ -94,6 +100,16 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str
     _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)
     if changes := changed(_SCHEDULE):
         _log.warning("The learning rate follows a new schedule from here: %s.", "; ".join(changes))
+
+
+def report_other_changes(stored: Path, config: TrainConfig) -> None:
+    """Such as a flag that was forgotten."""
+    with contextlib.suppress(InputError):
+        then, now = read_config_file(stored), stored_settings(config)
+        names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
+        pair = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
+        if changes := differences(next(pair), next(pair), flag):
+            _log.warning("Since the last start, %s.", "; ".join(changes))
 
 
 def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:

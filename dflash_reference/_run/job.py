@@ -17,7 +17,7 @@ from .._devices import has_own_gpus
 from .._errors import InputError, one_line
 from .._export import save_drafter
 from .._metrics import StepMetrics
-from .._runtime.processes import Processes
+from .._runtime.processes import PeerLost, Processes
 from .._runtime.watchdog import Stalled, Watchdog
 from .._target import TargetInfo
 from .._training.pipeline import Pipeline, load_targets
@@ -40,7 +40,7 @@ class Job:
         self._config, self._processes = config, processes
         self._is_leader = processes.launch.is_leader
         self._folder = RunFolder(config.out)
-        self._checkpoints = Checkpoints(self._folder.checkpoints, config.keep_checkpoints)
+        self._checkpoints = Checkpoints(self._folder.checkpoints)
         self._validator: Validator | None = None
         self._logs: Logs | None = None
 
@@ -48,7 +48,6 @@ class Job:
         self, data: Source, held_out: Source | None, on_step: Callable[[StepMetrics], None] | None
     ) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._processes.joined())
             torch_threadsafe_compile.enable()
             stack.callback(torch_threadsafe_compile.disable)
             try:
@@ -56,7 +55,6 @@ class Job:
                 if self._is_leader:
                     stack.callback(self._open_folder().close)
                 self._train(on_step)
-                self._processes.finish()
             except BaseException as error:
                 self._explain(error)
                 raise
@@ -92,7 +90,7 @@ class Job:
         weights = identity.of_weights(targets[plan.target_devices[0]])
         if record:
             identity.check_inputs(record, config, weights)
-        inputs, settings = inputs | rows | weights, identity.learning_settings(self._resolved)
+        inputs, settings = inputs | rows | weights, identity.lasting_settings(self._resolved)
         identity.check_processes_agree(processes.gather(settings | inputs))
         self._start = Record(
             step, record.elapsed_seconds if record else 0.0, settings, inputs, drafter
@@ -101,9 +99,10 @@ class Job:
         processes.use_nccl(plan.drafter_devices[0].type == "cuda" and has_own_gpus())
         state = self._load_state() if record else None
         self._pipeline = Pipeline(plan, targets, state, processes)
-        if prompts and plan.steps:
+        if prompts and plan.schedule.steps:
             target = targets[plan.target_devices[0]]
             self._validator = Validator(plan, target, prompts, self._pipeline.frozen_ends(target))
+        processes.gather(None)  # so that no watchdog runs while another process is still loading
 
     def _find_checkpoint(self) -> Record | None:
         if not self._config.resume:
@@ -131,20 +130,23 @@ class Job:
         return state
 
     def _open_folder(self) -> Logs:
-        self._checkpoints.tidy()
+        self._checkpoints.tidy(self._folder.metrics)
+        if self._start.step:
+            identity.report_other_changes(self._folder.config, self._resolved)
         write_config_file(self._folder.config, self._resolved)
         self._logs = Logs(self._folder, self._start.step, bool(self._resolved.tensorboard))
         return self._logs
 
     def _train(self, on_step: Callable[[StepMetrics], None] | None) -> None:
-        config, plan, pipeline = self._config, self._plan, self._pipeline
+        config = self._resolved
         self._logged = self._start
-        self._saver = Saver(self._checkpoints, config.save_every, self._start.step)
+        self._saver = Saver(self._checkpoints, config, self._start.step)
         watchdog = Watchdog(config.stall_seconds)
         signals = Signals(watchdog.pulse)
 
         def after_step(metrics: StepMetrics) -> None:
-            metrics = self._log_step(metrics, may_validate=True)
+            length = self._validate(metrics.step)
+            metrics = self._log_step(dataclasses.replace(metrics, acceptance_length=length))
             self._saver.check()
             if self._saver.is_due(metrics.step):
                 self._save()
@@ -152,37 +154,50 @@ class Job:
                 with watchdog.paused():
                     on_step(metrics)
 
-        with watchdog, signals.caught():
-            try:
-                trace = self._folder.trace if config.profile and self._is_leader else None
-                weights = pipeline.run(after_step, trace)
-            except BaseException as error:
-                signals.stop_raising()
-                is_disk_stuck = isinstance(error, Stalled) and THREAD_NAME in error.threads
-                if signals.is_urgent or is_disk_stuck:
-                    self._saver.abandon()
-                else:
-                    self._rescue(error)
-                raise
-            signals.stop_raising()
-            self._save_last()
-            if self._is_leader:
-                save_drafter(
-                    self._folder.drafter,
-                    plan.drafter,
-                    weights,
-                    plan.target.name,
-                    plan.drafter_dtype,
-                    plan.config.thinking,
-                )
+        with signals.caught():
+            with watchdog:
+                self._export(self._take_steps(after_step, signals))
+            with contextlib.suppress(PeerLost):  # the work is done
+                self._processes.finish()
 
-    def _log_step(self, metrics: StepMetrics, may_validate: bool) -> StepMetrics:
+    def _take_steps(
+        self, after_step: Callable[[StepMetrics], None], signals: Signals
+    ) -> dict[str, Tensor]:
+        try:
+            if self._logs and self._logs.lacks_acceptance:  # the last start stopped before it
+                self._logs.add_acceptance(self._validate(self._start.step))
+            trace = self._folder.trace if self._config.profile and self._is_leader else None
+            weights = self._pipeline.run(after_step, trace)
+        except BaseException as error:
+            signals.stop_raising()
+            is_disk_stuck = isinstance(error, Stalled) and THREAD_NAME in error.threads
+            if signals.is_urgent or is_disk_stuck:
+                self._saver.abandon()
+            else:
+                self._rescue(error)
+            raise
+        signals.stop_raising()
+        self._save_last()
+        return weights
+
+    def _export(self, weights: dict[str, Tensor]) -> None:
+        if self._is_leader:
+            plan = self._plan
+            target, thinking = plan.target.name, plan.config.thinking
+            save_drafter(
+                self._folder.drafter, plan.drafter, weights, target, plan.drafter_dtype, thinking
+            )
+
+    def _validate(self, step: int) -> float | None:
+        if not (self._validator and self._validator.is_due(step)):
+            return None
+        length = self._validator.acceptance_length(self._pipeline.optimizer.master_weights)
+        _log.info("Step %d: acceptance length %.2f on held-out prompts", step, length)
+        return length
+
+    def _log_step(self, metrics: StepMetrics) -> StepMetrics:
         elapsed = self._start.elapsed_seconds + metrics.elapsed_seconds
         metrics = dataclasses.replace(metrics, elapsed_seconds=elapsed)
-        if may_validate and self._validator and self._validator.is_due(metrics.step):
-            length = self._validator.acceptance_length(self._pipeline.optimizer.master_weights)
-            metrics = dataclasses.replace(metrics, acceptance_length=length)
-            _log.info("Step %d: acceptance length %.2f on held-out prompts", metrics.step, length)
         if self._logs:
             self._logs.add(metrics)
         self._logged = dataclasses.replace(self._start, step=metrics.step, elapsed_seconds=elapsed)
@@ -207,7 +222,7 @@ class Job:
             self._saver.finish()
             latest = self._pipeline.latest_metrics()
             if latest and latest.step > self._logged.step:
-                self._log_step(latest, may_validate=not isinstance(error, Exception))
+                self._log_step(latest)
             self._save_last()
         except Exception as second:
             error.add_note(f"The last step could not be saved: {one_line(second)}")

@@ -41,22 +41,24 @@ class Logs:
     def __init__(self, folder: RunFolder, first_step: int, tensorboard: bool) -> None:
         self._name = f"the metrics in {folder.path}"
         with writing(self._name), contextlib.ExitStack() as files:
-            self._file = files.enter_context(folder.metrics.open("a+b"))
+            folder.metrics.touch()
+            self._file = files.enter_context(folder.metrics.open("r+b"))
             self._keep_rows(first_step)
             self._events = _Events(folder.tensorboard, first_step) if tensorboard else None
             files.pop_all()
 
     def _keep_rows(self, steps: int) -> None:
-        self._file.seek(0)
         end = rows = 0
+        self._last: tuple[int, dict[str, Any]] | None = None  # where that step's row starts
         for line in self._file:
             if line.strip():
                 step = _step_of(line)
                 if rows == steps or (step or 0) > steps or not line.endswith(b"\n"):
                     break
                 rows += step is not None
+                self._last = (end, json.loads(line)) if step == steps else None
             end += len(line)
-        self._file.truncate(end)
+        self._file.truncate(self._file.seek(end))
         if rows < steps:
             _log.warning("metrics.jsonl lacks %d of the first %d steps.", steps - rows, steps)
 
@@ -67,6 +69,23 @@ class Logs:
             self._file.flush()
             if self._events:
                 self._events.add(row)
+
+    @property
+    def lacks_acceptance(self) -> bool:
+        """Of the step that was resumed from, before any other is added."""
+        return self._last is not None and self._last[1].get("acceptance_length") is None
+
+    def add_acceptance(self, length: float | None) -> None:
+        """The row is overwritten in one write, so that a kill cannot lose it."""
+        if self._last and length is not None:
+            (start, row), end = self._last, self._file.tell()
+            line = json.dumps({**row, "acceptance_length": length}).ljust(end - start - 1)
+            with writing(self._name):
+                self._file.seek(start)
+                self._file.write(line.encode() + b"\n")
+                self._file.flush()
+                if self._events:
+                    self._events.add({"step": row["step"], "acceptance_length": length})
 
     def sync(self) -> None:
         """A checkpoint must not outlast its rows in a power cut."""
@@ -108,7 +127,7 @@ class _Events:
             {"tag": f"{group}/{name}", "simple_value": row[name]}
             for group, names in _GROUPS.items()
             for name in names
-            if row[name] is not None
+            if row.get(name) is not None
         ]
         self._write(step=row["step"], summary={"value": values})
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from .._config import TrainConfig
 from .._runtime.pulse import start_thread, wait_until
 from .._runtime.threads import join_briefly
 from .._storage import HostTensor
@@ -14,14 +15,16 @@ _log = logging.getLogger(__name__)
 
 THREAD_NAME = "checkpoint"
 _DEFAULT_SECONDS_BETWEEN = 30 * 60
+_DEFAULT_KEEP = 3
 _NOTICEABLE_SECONDS = 5.0
 
 
 class Saver:
     """For the main thread. Memory holds one copy of the state at most."""
 
-    def __init__(self, checkpoints: Checkpoints, every: int | None, first_step: int) -> None:
-        self._checkpoints, self._every = checkpoints, every
+    def __init__(self, checkpoints: Checkpoints, config: TrainConfig, first_step: int) -> None:
+        self._checkpoints, self._every = checkpoints, config.save_every
+        self._keep = config.keep_checkpoints or _DEFAULT_KEEP
         self.saved_step, self._last_time = first_step, time.monotonic()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -43,7 +46,7 @@ class Saver:
 
         def write() -> None:
             try:
-                self._checkpoints.write(record, state)
+                self._checkpoints.write(record, state, self._keep)
                 self.saved_step = record.step
             except BaseException as error:
                 error.add_note(f"Raised in thread {THREAD_NAME}.")

@@ -2,6 +2,9 @@
 
 import contextlib
 import datetime
+import logging
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,10 +16,13 @@ from .._errors import RunError, one_line
 from .._launch import Launch
 from .pulse import wait_until
 
+_log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 # For a process that is still loading. A dead one closes its sockets, and a stalled one is watched.
 _PATIENCE = datetime.timedelta(hours=6)
+_JOINING_PATIENCE = datetime.timedelta(minutes=10)  # before that, a dead one leaves no trace
 
 
 class PeerLost(RunError, ConnectionError):
@@ -35,10 +41,12 @@ class Processes:
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
         if self.launch.size > 1:
+            _log.info("Waiting for all %d processes", self.launch.size)
             with _reaching_peers():
-                # It stays: under torchrun, a second default group would find the first's addresses.
-                if not dist.is_initialized():
-                    dist.init_process_group("gloo", timeout=_PATIENCE)
+                if not dist.is_initialized():  # it stays, for a later run in this process
+                    rank, size = self.launch.rank, self.launch.size
+                    store = _fresh_store(self.launch)
+                    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
                 self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
         try:
             yield
@@ -83,6 +91,8 @@ class Processes:
             else:
                 self._complete(dist.all_reduce(staged, group=self._host, async_op=True))
             tensor.copy_(staged)
+        if self._gpus:  # no process may leave while the others' GPUs still wait for its part
+            torch.cuda.current_stream(device).synchronize()
         return float(total)
 
     def _complete(self, work: Any) -> None:
@@ -96,6 +106,36 @@ class Processes:
         self._is_in_flight = False
         with _reaching_peers():
             work.wait()
+
+
+def _fresh_store(launch: Launch) -> Any:
+    """After a restart, torchrun's store still has the old processes' addresses.
+
+    Machines may count restarts differently, so the leader makes up a prefix, and sends it in reply
+    to each process's own made-up name.
+    """
+    store, _, _ = next(dist.rendezvous("env://", timeout=_JOINING_PATIENCE))  # type: ignore[attr-defined]
+    deadline, name = time.monotonic() + _JOINING_PATIENCE.total_seconds(), uuid.uuid4().hex
+    others = range(1, launch.size)
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"not all have started within {_JOINING_PATIENCE}")
+        time.sleep(0.05)
+
+    if launch.is_leader:
+        while not store.check([f"{name}/joined/{rank}" for rank in others]):
+            for key in (f"dflash/hello/{rank}" for rank in others):
+                if store.check([key]):
+                    store.set(f"{store.get(key).decode()}/reply", name)
+            pause()
+    else:
+        store.set(f"dflash/hello/{launch.rank}", name)
+        while not store.check([f"{name}/reply"]):
+            pause()
+        name = store.get(f"{name}/reply").decode()
+        store.set(f"{name}/joined/{launch.rank}", "")
+    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

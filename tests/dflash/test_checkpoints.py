@@ -128,6 +128,13 @@ def test_the_last_few_are_kept_and_a_finished_run_can_be_extended(configure):
         resume(config)
 
 
+def test_forgotten_flags_delete_nothing_and_are_named(configure, caplog):
+    config = train_until(configure(save_every=1, keep_checkpoints=9, checkpointing=True), 4)
+    resume(config, save_every=None, keep_checkpoints=None, checkpointing=False)
+    assert saved_steps(config) == [1, 2, 3, 4, 5, 6]
+    assert "Since the last start, --checkpointing changed from True to False." in caplog.messages
+
+
 def test_by_default_time_decides_when_to_save(configure, monkeypatch):
     monkeypatch.setattr(saver, "_DEFAULT_SECONDS_BETWEEN", 0)
     train(config := configure())
@@ -168,6 +175,7 @@ def test_a_torn_checkpoint_is_named_and_the_one_before_is_used(configure, caplog
         metrics.write('{"step": 5, "lo')
     assert resume(config) == [3, 4, 5, 6]
     assert f"{path.parent} is damaged, and is passed over: {name}" in caplog.text
+    assert path.parent.with_suffix(".damaged").joinpath("metrics.jsonl").stat().st_size
     assert_same_result(config, unbroken)
 
 

@@ -73,7 +73,7 @@ def assert_resumes(config, busy, error):
     assert {patch["state"] for patch in torch_threadsafe_compile.status().values()} == {"disabled"}
     resume(config)
     train(unbroken := busy())
-    assert_same_result(config, unbroken)
+    assert_same_result(config, unbroken, validated=True)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -197,6 +197,18 @@ def test_a_signal_in_any_stage_saves_and_exits(
     assert saved_steps(config)[-1] == len(read_metrics(config.out))
     assert "continue with --resume" in capsys.readouterr().err
     assert signal.getsignal(number) == handler
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_during_the_export_is_raised_after_it(configure, monkeypatch, number):
+    before = signal.signal(number, signal.SIG_DFL)
+    after_each_call(monkeypatch, job.Job, "_save_last", lambda _: os.kill(os.getpid(), number))
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            train(config := configure(steps=1))
+    finally:
+        signal.signal(number, before)
+    assert (config.out / "drafter").is_dir()
 
 
 def test_a_signal_in_the_middle_of_an_update_loses_nothing(configure, monkeypatch):

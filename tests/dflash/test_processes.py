@@ -39,19 +39,34 @@ def start_two(configs, signals=(None, None)):
     ]
 
 
-def test_torchrun_matches_one_process_and_resumes_its_run(configure, tmp_path):
+# The command, except that process 1 dies in its first start's fourth update.
+DYING_ONCE = """
+import os, signal
+from dflash_reference._cli import main
+from dflash_reference._training.optimizer import ShardedOptimizer
+
+if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+    update = ShardedOptimizer._update
+    die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+    ShardedOptimizer._update = lambda self, *a: die() if self._steps == 4 else update(self, *a)
+main()
+"""
+
+
+def test_torchrun_resumes_restarts_and_matches_one_process(configure, tmp_path):
     settings = {"steps": None, "epochs": 3, "batch_size": 5}  # which leaves one for the last step
     train(alone := configure(**settings))
     config = train_until(configure(drafter_devices=["cpu"] * 2, **settings), 2)
     write_config_file(tmp_path / "run.toml", config)
+    (tmp_path / "command.py").write_text(DYING_ONCE)
     result = run_python(
         *["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"],
-        *["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"],
-        *["-m", "dflash_reference", "train", "--config", tmp_path / "run.toml", "--resume"],
+        *["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "--max-restarts", 1],
+        *[tmp_path / "command.py", "train", "--config", tmp_path / "run.toml", "--resume"],
         timeout=PATIENCE,
     )
     assert result.returncode == 0, result.stderr
-    assert "in each of 2 processes" in result.stderr
+    assert result.stderr.count("in each of 2 processes") == 2
     assert result.stdout.count("The drafter is in") == 1
     assert_same_result(config, alone, exactly=False)
 
@@ -73,8 +88,9 @@ def test_the_death_of_either_ends_the_other_and_both_resume(configure):
         for number, process in zip(signals, start_two(both(config), signals), strict=True):
             with pytest.raises(ChildFailed, match="crashed" if number else "another process"):
                 process.result()
-    assert saved_steps(config)[-1] == 3
-    assert [each.result() for each in start_two(both(config, resume=True))] == [10, 10]
+    left = 2 * (8 - saved_steps(config)[-1])
+    assert left in (10, 12)  # the other may not have finished the fatal step
+    assert [each.result() for each in start_two(both(config, resume=True))] == [left, left]
     assert_same_result(config, unbroken)
     assert resume(config) == []
 
