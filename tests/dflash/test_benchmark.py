@@ -5,8 +5,7 @@ from tests.harness import ROOT, run_python
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it runs at full size")
-def test_the_benchmark_runs_and_its_steps_agree(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other tests, a pool would mostly spin
+def test_the_benchmark_runs_and_its_steps_agree():
     result = run_python(ROOT / "benchmarks" / "trainer", timeout=300)
     assert result.returncode == 0, result.stderr
     rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("| Ours |")]
