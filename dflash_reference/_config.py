@@ -27,6 +27,7 @@ class TrainConfig:
     target: str | Path = _setting(dataclasses.MISSING, "hub name or folder of the target model")
     data: Paths = _setting(dataclasses.MISSING, "files, folders, globs or hub datasets")
     out: str | Path = _setting(dataclasses.MISSING, "folder for the drafter, checkpoints and logs")
+    init: str | Path | None = _setting(None, "folder or hub name of a drafter to continue from")
     steps: int | None = _setting(None, "optimizer steps to take", minimum=0)
     epochs: int | None = _setting(None, "passes over the data, in place of steps", minimum=1)
     seed: int = _setting(0, "fixes the weights, the order of samples and the anchors", minimum=0)
@@ -91,6 +92,7 @@ class TrainConfig:
     tensorboard: bool | None = _setting(
         None, "write TensorBoard logs (default: if it is installed)"
     )
+    report: bool = _setting(True, "write report.html at the end")
 
     validation_data: Paths | None = _setting(None, "held-out prompts to measure acceptance on")
     validation_split: str | None = _setting(None, "their split; alone, that split of --data")

@@ -20,6 +20,7 @@ from ._data.chat import ChatFormat
 from ._data.rows import Conversation
 from ._errors import InputError, one_line
 from ._kernels import FLA, Kernel, bind_kernels, inspect_kernels
+from ._model.config import DrafterConfig
 from ._model.drafter import FrozenEnds
 
 _log = logging.getLogger(__name__)
@@ -94,6 +95,14 @@ class TargetInfo:
                 f"do not fit the target's {limit} positions"
             )
         return ids
+
+    def check_fits(self, drafter: DrafterConfig) -> None:
+        wanted = drafter.hidden_size, drafter.vocab_size, drafter.num_target_layers
+        found = self.config.hidden_size, self.config.vocab_size, self.config.num_hidden_layers
+        if wanted != found:
+            raise InputError(
+                f"the drafter needs width, vocabulary and depth {wanted}; {self.name} has {found}"
+            )
 
     @property
     def is_checked(self) -> bool:

@@ -42,8 +42,9 @@ class Pipeline:
         targets: dict[torch.device, Target],
         state: Mapping[str, Tensor] | None = None,
         processes: Processes | None = None,
+        first_weights: dict[str, Tensor] | None = None,
     ) -> None:
-        """`state` is a checkpoint's."""
+        """`state` is a checkpoint's, and `first_weights` are a warm start's."""
         self._plan, config = plan, plan.config
         self._compiles_target = (
             plan.target_devices[0].type == "cuda" and config.compile is not False
@@ -56,7 +57,8 @@ class Pipeline:
         self.target_workers = [TargetWorker(plan, *ranked, kept) for ranked in enumerate(readers)]
 
         ends, head_row_of_token = _training_head(plan, targets[plan.target_devices[0]].ends)
-        weights = weights_in(state) if state else initial_weights(plan.drafter, config.seed)
+        weights = weights_in(state) if state else first_weights
+        weights = weights or initial_weights(plan.drafter, config.seed)
         self._replicas = _make_replicas(plan, weights, ends)
         self.optimizer = ShardedOptimizer(self._replicas, weights, processes)
         if state:

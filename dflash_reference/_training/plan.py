@@ -27,6 +27,7 @@ from .._model.config import FULL, SLIDING, DrafterConfig
 from .._model.products import FP8_MULTIPLE
 from .._target import TargetInfo
 from .shapes import Shapes
+from .warm_start import check_mask_token, continued_shape
 
 _log = logging.getLogger(__name__)
 
@@ -176,8 +177,11 @@ def make_plan(
     launch: Launch | None = None,
     first_step: int = 0,
     scratch: Path | None = None,
+    continued: DrafterConfig | None = None,
 ) -> Plan:
+    """`continued` is the shape of the drafter that a warm start began with."""
     launch = launch or Launch()
+    continued = continued and continued_shape(continued, config, target)
     target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     if config.compile and not on_gpu:
@@ -196,7 +200,9 @@ def make_plan(
     target.check_kernels(target_devices, config.allow_slow_kernels)
     max_length = target.longest_sample(config.max_length or recipe.max_length)
     samples, counts = _tokenize(data, target, max_length, scratch)
-    drafter = _drafter_config(config, recipe, target, samples)
+    if continued:
+        check_mask_token(continued, samples)
+    drafter = continued or _drafter_config(config, recipe, target, samples)
     if config.steps is None:
         length = (config.epochs or recipe.epochs) * len(samples)
     else:

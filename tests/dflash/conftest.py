@@ -40,6 +40,7 @@ def configure(target_folder, data, tmp_path):
             "block_size": 4,
             "batch_size": 4,
             "learning_rate": 1e-3,
+            "report": False,
         }
         return TrainConfig(**{**settings, **changes})
 
