@@ -1,0 +1,126 @@
+"""Fills the template, and writes the page."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from .._decoding.trial import Trial
+from .._errors import writing
+from .._storage import UNFINISHED
+from . import charts
+from .axes import short
+from .history import History
+from .sample import answer_lengths, typical_sample
+
+
+class _Figure(NamedTuple):
+    label: str
+    value: str
+    detail: str
+
+
+def write_report(
+    path: Path,
+    trial: Trial,
+    *,
+    tokenizer: Any,
+    facts: Mapping[str, str],
+    metrics: Path | None,
+    caveat: str | None = None,
+) -> None:
+    """`facts` are rows of a label and a text. `caveat` is a warning about the trial's figures."""
+    history = History(metrics)
+    page = _templates.get_template("page.html").render(
+        trial=trial,
+        facts=facts,
+        caveat=caveat,
+        acceptance_figures=list(_acceptance_figures(trial)),
+        positions=charts.by_position(trial),
+        sample=typical_sample(trial, tokenizer),
+        training_figures=list(_training_figures(history)),
+        curves=charts.of_training(history),
+        notes=history.notes,
+    )
+    with writing(f"the report to {path}"):
+        # A file's name may hold bytes that are no UTF-8.
+        _replace(path, page.encode(errors="backslashreplace"))
+
+
+def _acceptance_figures(trial: Trial) -> Iterator[_Figure]:
+    if not trial.passes:
+        return
+    lengths, first = answer_lengths(trial).values(), trial.acceptance_by_position[0]
+    yield _Figure(
+        "Acceptance length",
+        f"{trial.acceptance_length:.2f}",
+        f"tokens for each pass, of at most {trial.block_size}",
+    )
+    yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(trial.passes, 'pass')}")
+    yield _Figure(
+        "Range over prompts",
+        f"{min(lengths):.1f}\N{EN DASH}{max(lengths):.1f}",
+        "lowest and highest length",
+    )
+    prompts = _count(len(trial.answers), "prompt")
+    yield _Figure("New tokens", f"{trial.new_tokens:,}", f"in answer to {prompts}")
+
+
+def _training_figures(history: History) -> Iterator[_Figure]:
+    if not history.rows:
+        return
+    is_unfinished = history.total_steps > history.last_step
+    planned = f"of {history.total_steps:,.0f} planned" if is_unfinished else ""
+    tokens = f"over {short(history.tokens)} tokens" if history.tokens else ""
+    yield _Figure("Steps", f"{history.last_step:,}", planned or tokens)
+    if points := history.curves["loss"].points:
+        first, last = points[-1].first, points[-1].last
+        steps = f"at step {last:,}" if first == last else f"mean from step {first:,} on"
+        yield _Figure("Last loss", f"{points[-1].mean:.3f}", steps)
+    if (rate := history.curves["tokens_per_second"]).points:
+        yield _Figure("Throughput", short(rate.mean), "tokens per second")
+    if history.seconds > 0:
+        yield _Figure("Time in training", _duration(history.seconds), "over all starts")
+
+
+def _count(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The file is whole or as it was. A link to it stays a link."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise OSError("it is not a regular file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + UNFINISHED)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters["counted"] = _count

@@ -1,0 +1,89 @@
+"""One answer as text, cut where accepted drafts and the target's own tokens meet."""
+
+import itertools
+import os
+import unicodedata
+from typing import Any, NamedTuple
+
+from .._decoding.trial import Answer, Trial
+
+_MOST_PROMPT_TOKENS = 400
+_MOST_PASSES = 300  # each cut decodes all that is before it
+_JOINER = "\N{ZERO WIDTH JOINER}"
+# Browsers drop or hide control characters, so these are shown by their pictures.
+_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | {127: 0x2421}
+
+
+class Piece(NamedTuple):
+    text: str
+    is_accepted: bool
+
+
+class Sample(NamedTuple):
+    number: int  # among the answers, from 1
+    acceptance_length: float
+    prompt: str
+    pieces: list[Piece]
+    hidden_prompt_tokens: int
+    hidden_answer_tokens: int
+
+
+def answer_lengths(trial: Trial) -> dict[int, float]:
+    """The acceptance length of each answer that has one, by its index."""
+    return {
+        index: Trial(trial.block_size, trial.about, [answer]).acceptance_length
+        for index, answer in enumerate(trial.answers)
+        if len(answer.rounds) > 1
+    }
+
+
+def typical_sample(trial: Trial, tokenizer: Any) -> Sample | None:
+    """The answer nearest to the whole trial's acceptance length, so that none is picked to please."""
+    if not trial.answers:
+        return None
+    lengths, overall = answer_lengths(trial), trial.acceptance_length
+    index = min(lengths, key=lambda index: abs(lengths[index] - overall), default=0)
+    whole = trial.answers[index]
+    shown = Answer(whole.prompt[-_MOST_PROMPT_TOKENS:], whole.rounds[: _MOST_PASSES + 1])
+    return Sample(
+        index + 1,
+        lengths.get(index, 1.0),
+        *_decode(shown, tokenizer),
+        hidden_prompt_tokens=len(whole.prompt) - len(shown.prompt),
+        hidden_answer_tokens=len(whole.tokens) - len(shown.tokens),
+    )
+
+
+def _decode(answer: Answer, tokenizer: Any) -> tuple[str, list[Piece]]:
+    """Tokens decoded alone lose spaces and break characters, so the whole text is cut instead.
+
+    A character that is split over tokens goes with the token that completes it.
+    """
+    ids = answer.prompt + answer.tokens
+
+    def decode(count: int) -> str:
+        return str(tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False))
+
+    def end_of(count: int, at_least: int) -> int:
+        end = max(len(os.path.commonprefix([text, decode(count)])), at_least)
+        while 0 < end < len(text) and _belong_together(text[end - 1], text[end]):
+            end += 1
+        return end
+
+    text, count = decode(len(ids)), len(answer.prompt)
+    start = end_of(count, 0)
+    shown = text.translate(_PICTURES)
+    prompt, pieces = shown[:start], []
+    kinds = [at < len(tokens) - 1 for tokens in answer.rounds for at in range(len(tokens))]
+    for is_accepted, run in itertools.groupby(kinds):
+        count += len(list(run))
+        if (end := end_of(count, start)) > start:
+            pieces.append(Piece(shown[start:end], is_accepted))
+        start = end
+    return prompt, pieces
+
+
+def _belong_together(before: str, after: str) -> bool:
+    """An accent and its letter, or the parts of an emoji."""
+    is_skin_tone = "\U0001f3fb" <= after <= "\U0001f3ff"
+    return _JOINER in (before, after) or is_skin_tone or unicodedata.category(after)[0] == "M"
