@@ -12,6 +12,7 @@ from .products import GRADIENTS, VALUES, Fp8, fp8_linear, to_fp8
 
 ROW_MULTIPLE = 8  # of the rows that are scored together; a single row would compile anew
 _MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
+_DPACE_FLOOR = 0.5  # the paper's alpha: a hopeless slot still leaves the later ones some weight
 
 Sweep = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor | Fp8]]
 
@@ -38,6 +39,16 @@ def sweep_logits(
     return figure, denominator, matrix.to(logits.dtype)
 
 
+def dpace_weights(losses: Tensor, scored: Tensor) -> Tensor:
+    """D-PACE (arXiv 2605.18810): each slot's part in the expected number of accepted drafts.
+
+    All three are [blocks, block_size]. `scored` is 1 or 0, and a slot with 0 is passed over.
+    """
+    confidence = _DPACE_FLOOR + (1 - _DPACE_FLOOR) * (-losses * scored).exp()
+    accepted = confidence.cumprod(1) * scored
+    return accepted.flip(1).cumsum(1).flip(1) * scored
+
+
 class Scorer:
     """The loss through the frozen head. Threads on one device share it."""
 
@@ -51,7 +62,7 @@ class Scorer:
 
     @torch.no_grad()
     def __call__(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted sum, not mean, of the rows' losses, and its gradient by `hidden`.
+        """Each row's loss, and the gradient of their weighted sum by `hidden`.
 
         `labels` holds head rows, [rows], or the target's final hidden states, [rows, hidden].
         """
@@ -64,7 +75,7 @@ class Scorer:
             losses[part, None], gradient[part] = score(
                 hidden[part], labels[part], weights[part, None]
             )
-        return losses @ weights, gradient
+        return losses, gradient
 
     def _score_soft(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         losses, _, gradient = self._sweep_and_project(self._logits(hidden), self.ends.logits(final))

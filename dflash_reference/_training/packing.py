@@ -38,13 +38,14 @@ class Pack(NamedTuple):
     positions: Tensor  # [context rows], each within its document
     chunks: list[Chunk]
     loss_weight: float
+    uses_dpace: bool  # then the chunks' weights only say which slots count
 
 
 @dataclass(frozen=True)
 class Packer:
     shapes: Shapes
     block_size: int
-    loss_decay: float
+    loss_decay: float | None  # None for D-PACE, whose loss is a mean over the scored slots
     head_row_of_token: Indices | None  # None for soft labels
 
     def pack(self, documents: Sequence[Document]) -> Pack:
@@ -61,7 +62,8 @@ class Packer:
         predicted = anchors[:, None] + slot
         scored = (slot > 0) & (predicted < (starts + lengths)[owner, None])
         scored &= supervised.take(predicted, mode="clip")
-        weights = (scored * np.exp(-(slot - 1).clip(0) / self.loss_decay)).astype(np.float32)
+        decay = np.exp(-(slot - 1).clip(0) / self.loss_decay) if self.loss_decay else 1
+        weights = (scored * decay).astype(np.float32)
         if self.head_row_of_token is None:  # a token's distribution comes from the row before it
             labels = predicted - 1
         else:
@@ -74,7 +76,8 @@ class Packer:
             done += size
         positions = np.arange(len(ids)) - starts.repeat(lengths)
         positions = np.pad(positions, (0, self.shapes.context_for(len(ids)) - len(ids)))
-        return Pack(torch.from_numpy(positions), chunks, float(weights.sum(dtype=np.float64)))
+        loss_weight = float(weights.sum(dtype=np.float64))
+        return Pack(torch.from_numpy(positions), chunks, loss_weight, self.loss_decay is None)
 
 
 def _chunk(

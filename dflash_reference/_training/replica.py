@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._model.config import DrafterConfig
 from .._model.drafter import Drafter
 from .._model.layers import KeysValues
-from .._model.loss import Scorer
+from .._model.loss import Scorer, dpace_weights
 from .._model.products import Projection
 from .._runtime.streams import Mark, Pacer, SideStream, Span
 from .compiled import StepFunctions
@@ -80,7 +80,7 @@ class Replica:
             [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
         ]
         for chunk in chunks:
-            self._add_chunk(chunk, context, totals, final)
+            self._add_chunk(chunk, context, totals, final, pack.uses_dpace)
         self._backward(
             [part for pair in context for part in pair],
             [part.to(taps.dtype) for pair in totals for part in pair],
@@ -96,6 +96,7 @@ class Replica:
         context: list[KeysValues],
         totals: list[list[Tensor]],
         final: Tensor | None,
+        uses_dpace: bool,
     ) -> None:
         """Add the gradient by the context's keys and values to `totals`."""
         drafter = self._drafter
@@ -113,7 +114,7 @@ class Replica:
             slots = self._functions.layer(layer, inputs[0], rotation, tuple(inputs[1:]), mask)
             passes.append((layer, inputs, slots, total))
 
-        gradient = self._score(slots, chunk, final)
+        gradient = self._score(slots, chunk, final, uses_dpace)
         # Layer by layer, so that finished gradients can leave for other devices. `passes` stays
         # whole: a replay frees outputs later than a recording, and CUDA graphs would record anew.
         for layer, inputs, slots, total in reversed(passes):
@@ -121,16 +122,26 @@ class Replica:
             gradient, *by_context = self._backward([slots], [gradient], inputs, [layer])
             torch._foreach_add_(total, by_context)
 
-    def _score(self, slots: Tensor, chunk: Chunk, final: Tensor | None) -> Tensor:
+    def _score(self, slots: Tensor, chunk: Chunk, final: Tensor | None, uses_dpace: bool) -> Tensor:
         """Add the chunk's loss, and return its gradient by the last layer's output."""
         self._await_weights([self._drafter.norm])
         scored = slots.detach().index_select(0, chunk.rows).requires_grad_()
         hidden = self._drafter.norm(scored)
         labels = chunk.labels if final is None else final.index_select(0, chunk.labels)
-        loss, gradient = self.scorer(hidden, labels, chunk.weights)
-        self.loss += loss
+        weights = chunk.weights
+        losses, gradient = self.scorer(hidden, labels, weights)
+        if uses_dpace:  # its weights count as constants, so they can scale a finished gradient
+            weights = self._dpace_weights(chunk, losses)
+            gradient *= weights[:, None]
+        self.loss += losses @ weights
         (gradient,) = self._backward([hidden], [gradient], [scored], [self._drafter.norm])
         return torch.zeros_like(slots).index_copy_(0, chunk.rows, gradient)
+
+    def _dpace_weights(self, chunk: Chunk, losses: Tensor) -> Tensor:
+        """A chunk holds whole blocks, so no other chunk or thread has a say in its weights."""
+        by_block = losses.new_zeros(2, len(chunk.blocks.anchors), self._drafter.config.block_size)
+        by_block.view(2, -1).index_copy_(1, chunk.rows, torch.stack([losses, chunk.weights]))
+        return dpace_weights(*by_block).flatten().index_select(0, chunk.rows)
 
     def _backward(
         self,

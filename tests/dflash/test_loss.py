@@ -31,12 +31,21 @@ def test_loss_and_gradient_equal_plain_cross_entropy(soft, in_fp8, tolerance, mo
         sizes.append(len(logits))
         return loss.sweep_logits(in_fp8, logits, wanted)
 
-    total, gradient = loss.Scorer(ends, in_fp8, sweep)(hidden, labels, weights)
+    losses, gradient = loss.Scorer(ends, in_fp8, sweep)(hidden, labels, weights)
     wanted = ends.logits(labels).softmax(-1) if soft else labels
     plain = F.cross_entropy(ends.logits(hidden), wanted, reduction="none") @ weights
     assert sizes == [16, 16, 8]
-    assert total == pytest.approx(plain.item(), rel=tolerance / 10)
+    assert losses @ weights == pytest.approx(plain.item(), rel=tolerance / 10)
     assert distance(gradient, torch.autograd.grad(plain, hidden)[0]) < tolerance
+
+
+def test_dpace_weighs_a_slot_by_the_drafts_that_depend_on_it():
+    probabilities = torch.tensor([[0.3, 1.0, 0.5, 0.0001], [0.3, 0.2, 0.3, 0.6]])
+    scored = torch.tensor([[0.0, 1, 1, 1], [0, 1, 0, 1]])
+    # Halfway to 1 and multiplied up, they are 1, 0.75 and 0.375, and then 0.6 and 0.48.
+    expected = torch.tensor([[0, 2.125, 1.125, 0.375], [0, 1.08, 0, 0.48]])
+    weights = loss.dpace_weights(-probabilities.log(), scored)
+    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=0)
 
 
 def test_a_nearly_certain_label_keeps_its_small_gradient_in_bfloat16():

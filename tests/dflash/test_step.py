@@ -1,6 +1,7 @@
 """A replica's packed, chunked step against plain autograd in fp32, one document at a time."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -23,15 +24,27 @@ from .tiny import distance, fill_blocks, make_drafter
 VOCABULARY, DECAY = 272, 2.0
 
 
+def slot_weights(losses, decay):
+    """For one block's losses by slot. Without a decay, D-PACE's."""
+    if decay:
+        return {slot: math.exp((1 - slot) / decay) for slot in losses}
+    smoothed = {slot: (1 + math.exp(-loss.item())) / 2 for slot, loss in losses.items()}
+    reached = {end: math.prod(smoothed[at] for at in losses if at <= end) for end in losses}
+    return {slot: sum(reached[end] for end in losses if end >= slot) for slot in losses}
+
+
 class Problem:
-    def __init__(self, soft=False):
+    def __init__(self, soft=False, decay=DECAY):
         random = np.random.default_rng(0)
         torch.manual_seed(0)
-        self.drafter, self.soft = make_drafter(sliding_window=40), soft
+        self.drafter, self.soft, self.decay = make_drafter(sliding_window=40), soft, decay
         self.ends = FrozenEnds(torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None)
+        if decay is None:  # a few likely tokens, or every confidence would be near 0
+            bias = 6.0 * (torch.arange(VOCABULARY) < 2)
+            self.ends = FrozenEnds(self.ends.embedding, self.ends.head, bias)
         self.documents, self.states = [], []
         for length in (150, 9, 70):
-            ids = random.integers(256, size=length, dtype=np.int32)
+            ids = random.integers(256 if decay else 3, size=length, dtype=np.int32)
             sample = Sample(ids, np.arange(length) % 11 != 4)
             self.documents.append(Document(sample, sample.anchor_candidates()[::2]))
             final = torch.randn(length, 32) if soft else None
@@ -44,12 +57,15 @@ class Problem:
             hidden = fill_blocks(drafter, taps, anchors, ids[anchors], self.ends.embedding)
             logits = self.ends.logits(hidden).view(len(anchors), 4, -1)
             for block, anchor in enumerate(anchors.tolist()):
+                losses = {}
                 for slot in range(1, min(4, len(ids) - anchor)):
                     label = ids[anchor + slot]
                     if self.soft:
                         label = self.ends.logits(final[anchor + slot - 1]).softmax(-1)
-                    weight = float(sample.supervised[anchor + slot] * np.exp((1 - slot) / DECAY))
-                    total = total + weight * F.cross_entropy(logits[block, slot], label)
+                    if sample.supervised[anchor + slot]:
+                        losses[slot] = F.cross_entropy(logits[block, slot], label)
+                for slot, weight in slot_weights(losses, self.decay).items():
+                    total = total + weight * losses[slot]
         total.backward()
         return total.item(), {name: weight.grad for name, weight in drafter.named_parameters()}
 
@@ -60,7 +76,7 @@ class Problem:
         shapes = Shapes.up_to(300, blocks, 4, fixed=fixed)
         weights = self.drafter.state_dict()
         replica = Replica(self.drafter.config, weights, scorer, functions, shapes, fp8)
-        packer = Packer(shapes, 4, DECAY, None if self.soft else np.arange(VOCABULARY))
+        packer = Packer(shapes, 4, self.decay, None if self.soft else np.arange(VOCABULARY))
         states = [
             HiddenStates(*(p.to(dtype).split(50) for p in each if p is not None))
             for each in self.states
@@ -68,8 +84,8 @@ class Problem:
         return replica, lambda: replica.accumulate(packer.pack(self.documents), states)
 
 
-def check_step(tolerance, soft=False, times=2, **settings):
-    problem = Problem(soft)
+def check_step(tolerance, soft=False, decay=DECAY, times=2, **settings):
+    problem = Problem(soft, decay)
     replica, accumulate = problem.replica(**settings)
     with compiler_settings(threads=1):
         for _ in range(times):
@@ -88,6 +104,8 @@ def check_step(tolerance, soft=False, times=2, **settings):
         {},
         {"soft": True},
         {"checkpointing": True},
+        {"decay": None},
+        {"decay": None, "soft": True, "fixed": False, "blocks": 7},
     ],
 )
 def test_in_float32(settings):
@@ -98,8 +116,9 @@ def test_in_bfloat16():
     check_step(0.1, dtype=torch.bfloat16)
 
 
-def test_in_fp8():
-    check_step(0.35, dtype=torch.bfloat16, fp8=True)
+@pytest.mark.parametrize("decay", [DECAY, None])
+def test_in_fp8(decay):
+    check_step(0.35, decay=decay, dtype=torch.bfloat16, fp8=True)
 
 
 def test_no_document_sees_another():
@@ -125,6 +144,8 @@ def test_no_document_sees_another():
         (1e-3, {"soft": True, "checkpointing": True}),
         (0.1, {"dtype": torch.bfloat16}),
         (0.35, {"dtype": torch.bfloat16, "fp8": True}),
+        (1e-3, {"decay": None, "soft": True}),
+        (0.35, {"decay": None, "dtype": torch.bfloat16, "fp8": True}),
     ],
 )
 def test_compiled_on_a_gpu(tolerance, settings):
@@ -148,8 +169,9 @@ def test_cuda_graphs_are_recorded_once_and_then_replayed(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_warm_step_never_synchronizes():
-    replica, accumulate = Problem().replica("cuda:0", torch.bfloat16, compiled=True)
+@pytest.mark.parametrize("decay", [DECAY, None])
+def test_a_warm_step_never_synchronizes(decay):
+    replica, accumulate = Problem(decay=decay).replica("cuda:0", torch.bfloat16, compiled=True)
     optimizer = ShardedOptimizer([replica], {k: v.detach() for k, v in replica.weights.items()})
     losses = []
     try:
@@ -160,4 +182,4 @@ def test_a_warm_step_never_synchronizes():
             losses.append(optimizer.step(0, 1e-3).loss_and_gradient_norm()[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert losses[1] < losses[0]
+    assert losses[1] < losses[0] if decay else losses[1] != losses[0]  # D-PACE's weights grow
