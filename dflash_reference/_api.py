@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from ._config import DType, Paths, TrainConfig, check_setting
 from ._data.rows import Columns, Conversation
 from ._data.sources import HELD_OUT, Source, sources_of
+from ._decoding.reporting import report_path, write_eval_report
+from ._decoding.settings import Decoding
 from ._launch import Launch
 from ._metrics import Evaluation, StepMetrics
 from ._run.folder import RunFolder
@@ -59,19 +61,36 @@ def generate(
     dtype: DType | None = None,
     thinking: bool | None = None,
     trust_remote_code: bool = False,
+    temperature: float = 0.0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    cuda_graphs: bool = True,
 ) -> Iterator[str]:
-    """Answer `prompt` by greedy speculative decoding, yielding the text as it is verified.
+    """Answer `prompt` by speculative decoding, yielding the text as it is verified.
 
-    `target` and `thinking` replace those that the drafter remembers.
+    It is greedy unless `temperature` is above 0. `target` and `thinking` replace those that the
+    drafter remembers.
     """
-    check_setting("max_new_tokens", max_new_tokens, minimum=1)
+    settings = Decoding(
+        drafter=drafter,
+        target=target,
+        device=device,
+        dtype=dtype,
+        thinking=thinking,
+        trust_remote_code=trust_remote_code,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        cuda_graphs=cuda_graphs,
+    )
     conversation = Conversation.of_prompt(prompt)
 
-    from ._decoding.speculator import load_speculator
+    from ._decoding.loading import load_speculator
 
-    speculator, (ids,) = load_speculator(
-        drafter, target, device, dtype, [conversation], max_new_tokens, trust_remote_code, thinking
-    )
+    speculator, (ids,) = load_speculator(settings, [conversation])
     return speculator.stream_text(ids, max_new_tokens)
 
 
@@ -92,21 +111,43 @@ def evaluate(
     messages_column: str | None = None,
     prompt_column: str | None = None,
     text_column: str | None = None,
+    temperature: float = 0.0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = 0,
+    cuda_graphs: bool = True,
+    report: str | Path | None = None,
 ) -> Evaluation:
     """Decode the first `limit` prompts of `data` with and without the drafter, and compare.
 
-    `on_prompt` gets the number of prompts done, and their total.
+    `on_prompt` gets the number of prompts done, and their total. `report` is an HTML file to write.
     """
     check_setting("limit", limit, minimum=1)
     check_setting("max_new_tokens", max_new_tokens, minimum=2)
+    settings = Decoding(
+        drafter=drafter,
+        target=target,
+        device=device,
+        dtype=dtype,
+        thinking=thinking,
+        trust_remote_code=trust_remote_code,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        cuda_graphs=cuda_graphs,
+    )
+    page = None if report is None else report_path(report)
     columns = Columns(messages=messages_column, prompt=prompt_column, text=text_column)
     source = Source(data, subset=subset, split=split, usual_splits=HELD_OUT, columns=columns)
     conversations = list(itertools.islice(source.read(need_answers=False), limit))
 
     from ._decoding.compare import compare
-    from ._decoding.speculator import load_speculator
+    from ._decoding.loading import load_speculator
 
-    speculator, prompts = load_speculator(
-        drafter, target, device, dtype, conversations, max_new_tokens, trust_remote_code, thinking
-    )
-    return compare(speculator, prompts, max_new_tokens, on_prompt)
+    speculator, prompts = load_speculator(settings, conversations)
+    evaluation, trial = compare(speculator, prompts, max_new_tokens, on_prompt)
+    if page:
+        write_eval_report(page, settings, speculator.target, evaluation, trial)
+    return evaluation

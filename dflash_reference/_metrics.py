@@ -35,7 +35,8 @@ class StepMetrics:
 class Evaluation:
     acceptance_length: float  # tokens that a verification pass yields, over all prompts
     speedup: float  # speculative over plain tokens per second, prefill included
-    identical: float  # the share of outputs equal to plain greedy
+    identical: float | None  # the share of outputs equal to plain greedy; None when sampling
     prompts: int
     new_tokens: int
     verification_passes: int
+    acceptance_by_position: tuple[float, ...] = ()  # the share of passes that kept each draft

@@ -124,6 +124,12 @@ class TargetInfo:
             return {kernel.is_fast for kernel in self._kernels_on([device])} == {True}
         return kinds <= {"full_attention"} and not getattr(self.config, "sliding_window", None)
 
+    @property
+    def can_replay(self) -> bool:
+        """Whether a step is the same work whatever the tokens, and attention its only state."""
+        is_dense = self._model_type in ("llama", "qwen2", "qwen3")
+        return is_dense and self.can_pack(torch.device("cpu"))
+
     def check_kernels(self, devices: Sequence[torch.device], allow_slow: bool) -> None:
         kernels = self._kernels_on(devices)
         if slow := [kernel for kernel in kernels if not kernel.is_fast]:
@@ -216,6 +222,11 @@ def _last_logits(model: Any) -> dict[str, int]:
     return {"logits_to_keep": 1} if spares_logits else {}
 
 
+class Pass(NamedTuple):
+    logits: Tensor  # [rows, vocabulary]
+    taps: Tensor  # [rows, taps * hidden], if any were asked for
+
+
 class Target:
     """A loaded target. One thread uses it at a time; `twin` makes one for another thread."""
 
@@ -267,18 +278,19 @@ class Target:
 
     @torch.no_grad()
     def advance(
-        self, ids: Sequence[int], cache: Any, taps: Sequence[int], *, last_only: bool
-    ) -> tuple[list[int], Tensor, Any]:
-        """Run `ids` after `cache`. Return the greedy next tokens, the taps and the new cache."""
+        self, ids: Tensor, cache: Any, taps: Sequence[int], *, last_only: bool, **options: Any
+    ) -> tuple[Pass, Any]:
+        """Run `ids` after `cache`, and return the new cache too."""
+        options = {"use_cache": True, self._cache_name: cache, **options}
         output = self.model(
-            torch.tensor([ids], device=self.device),
+            ids[None],
             output_hidden_states=bool(taps),
-            use_cache=True,
-            **{self._cache_name: cache},
+            **options,
             **(self._last_logits if last_only else {}),
         )
-        tapped = self._select(output.hidden_states, taps) if taps else torch.empty(0)
-        return output.logits[0].argmax(-1).tolist(), tapped, output.get(self._cache_name)
+        logits = output.logits[0, -1:] if last_only else output.logits[0]
+        tapped = self._select(output.hidden_states, taps) if taps else logits[:0]
+        return Pass(logits, tapped), output.get(self._cache_name)
 
     def _select(self, hidden_states: Sequence[Tensor], taps: Sequence[int]) -> Tensor:
         expected = self.info.config.num_hidden_layers + 1

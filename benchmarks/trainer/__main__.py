@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import common
+import decoding
 import drafter
 import fp8
 import pipeline
@@ -18,7 +19,7 @@ import target
 import torch_threadsafe_compile
 from dflash_reference._doctor import describe, diagnose
 
-_PARTS = ("drafter", "target", "graphs", "fp8", "pipeline")
+_PARTS = ("drafter", "target", "graphs", "fp8", "pipeline", "decoding")
 
 
 def main() -> None:
@@ -46,6 +47,8 @@ def main() -> None:
                 target.compare_targets(ceiling, Path(name))
             elif part == "pipeline":
                 pipeline.compare_pipelines(Path(name))
+            elif part == "decoding":
+                decoding.compare_decoding(Path(name))
             elif part == "graphs" and common.ON_GPU:
                 drafter.compare_cuda_graphs()
             elif part == "fp8" and common.ON_GPU and arguments.text:

@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable
 
 from .._metrics import Evaluation
+from .choosing import Greedy
 from .speculator import Speculator
+from .trial import Answer, Trial
 
 
 def compare(
@@ -12,35 +14,34 @@ def compare(
     prompts: list[list[int]],
     max_new_tokens: int,
     on_prompt: Callable[[int, int], None] | None,
-) -> Evaluation:
-    # The first calls choose and compile kernels, which belongs in neither time.
-    warm_up = min(max_new_tokens, 20)
-    list(speculator.speculate(prompts[0], warm_up))
+) -> tuple[Evaluation, Trial]:
+    # The first calls choose kernels and record graphs, which belongs in neither time.
+    list(speculator.speculate(prompts[0], min(max_new_tokens, 20)))
     speculator.decode_plainly(prompts[0], 2)
 
-    new_tokens = plain_tokens = passes = identical = 0
+    answers = []
+    plain_tokens = identical = 0
     seconds = plain_seconds = 0.0
-    for done, prompt in enumerate(prompts, start=1):
+    for prompt in prompts:
         start = time.perf_counter()
-        rounds = list(speculator.speculate(prompt, max_new_tokens))
+        answers.append(Answer(prompt, list(speculator.speculate(prompt, max_new_tokens))))
         middle = time.perf_counter()
         plain = speculator.decode_plainly(prompt, max_new_tokens)
         plain_seconds += time.perf_counter() - middle
         seconds += middle - start
 
-        output = [token for tokens in rounds for token in tokens]
-        new_tokens += len(output)
         plain_tokens += len(plain)
-        passes += len(rounds) - 1
-        identical += output == plain
+        identical += answers[-1].tokens == plain
         if on_prompt:
-            on_prompt(done, len(prompts))
-    return Evaluation(
-        # Each prompt's first token comes from the prefill, and is no credit to the drafter.
-        acceptance_length=(new_tokens - len(prompts)) / passes if passes else 1.0,
-        speedup=(new_tokens / seconds) / (plain_tokens / plain_seconds),
-        identical=identical / len(prompts),
+            on_prompt(len(answers), len(prompts))
+    trial = Trial(speculator.block_size, "the prompts given to eval", answers)
+    evaluation = Evaluation(
+        acceptance_length=trial.acceptance_length,
+        speedup=(trial.new_tokens / seconds) / (plain_tokens / plain_seconds),
+        identical=identical / len(prompts) if isinstance(speculator.chooser, Greedy) else None,
         prompts=len(prompts),
-        new_tokens=new_tokens,
-        verification_passes=passes,
+        new_tokens=trial.new_tokens,
+        verification_passes=trial.passes,
+        acceptance_by_position=trial.acceptance_by_position,
     )
+    return evaluation, trial

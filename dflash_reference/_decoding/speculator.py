@@ -1,55 +1,65 @@
-"""Greedy decoding, with the drafter and without."""
+"""Decoding with the drafter, and without."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import logging
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
-from .._config import DType
-from .._data.rows import Conversation
-from .._devices import make_current, resolve_device, resolve_dtype
-from .._errors import InputError
-from .._export import load_drafter
 from .._model.drafter import Drafter
-from .._model.layers import KeysValues
-from .._target import Target, TargetInfo
-from .session import TargetSession, check_block_verification, decode_plainly
+from .._target import Target
+from .choosing import Chooser, Drafts, Greedy
+from .drafting import Drafting
+from .fixed_session import FixedSession
+from .session import CachedSession, Session, decode
+
+_log = logging.getLogger(__name__)
 
 
 class Speculator:
-    def __init__(self, target: Target, drafter: Drafter) -> None:
-        self._target, self._drafter = target, drafter.requires_grad_(False)
+    """It decodes one prompt at a time."""
+
+    def __init__(
+        self, target: Target, drafter: Drafter, chooser: Chooser | None = None, graphs: bool = True
+    ) -> None:
+        self.target, self.block_size = target, drafter.config.block_size
+        self.chooser = chooser or Greedy()
         self._ends, self._stop_tokens = target.ends, target.stop_tokens
+        self._drafting = Drafting(drafter, self._ends.embedding, graphs)
+        self._session = _session_for(target, drafter, graphs)
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
-        session = TargetSession(self._target, self._drafter.config.target_layer_ids)
-        first, taps = session.extend(prompt)
-        tokens, remaining = [first], max_new_tokens
-        cache: list[KeysValues] = []
+        self._drafting.length = 0
+        logits, taps = self._session.start(prompt, with_taps=True)
+        tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
         while True:
             stops = [at for at, token in enumerate(tokens) if token in self._stop_tokens]
             yield tokens[: stops[0] + 1] if stops else tokens
             remaining -= len(tokens)
             if stops or not remaining:
                 return
-            cache = self._drafter.extend_cache(cache, taps.to(self._ends.head.dtype))
-            drafts = self._propose(cache, tokens[-1])[: remaining - 1]
-            tokens, taps = session.verify(tokens[-1], drafts.tolist())
+            # Only `judge` waits for the device.
+            anchor = torch.full((1,), tokens[-1], device=self.target.device)
+            drafts = self._propose(taps, anchor).first(remaining - 1)
+            logits, taps = self._session.verify(torch.cat([anchor, drafts.tokens]))
+            tokens = self.chooser.judge(logits, drafts)
+            self._session.keep(len(tokens))
+            taps = taps[: len(tokens)]
 
-    def _propose(self, cache: list[KeysValues], anchor: int) -> Tensor:
-        hidden = self._drafter.draft(cache, anchor, self._ends.embedding)
-        return self._ends.greedy_tokens(hidden[1:])
+    def _propose(self, taps: Tensor, anchor: Tensor) -> Drafts:
+        return self.chooser.propose(self._drafting.draft(taps, anchor), self._ends)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
-        return decode_plainly(self._target, prompt, max_new_tokens)
+        """As fast a target as `speculate` has, so that a speed-up is the drafter's alone."""
+        return decode(self._session, self.chooser, prompt, max_new_tokens, self._stop_tokens)
 
     def stream_text(self, prompt: list[int], max_new_tokens: int) -> Iterator[str]:
         ids: list[int] = []
         text, sent = "", 0
         for tokens in self.speculate(prompt, max_new_tokens):
             ids += tokens
-            text = self._target.info.tokenizer.decode(
+            text = self.target.info.tokenizer.decode(
                 ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
             # A character may be split over tokens: hold its first bytes back.
@@ -61,33 +71,13 @@ class Speculator:
             yield text[sent:]
 
 
-def load_speculator(
-    folder: str | Path,
-    target_name: str | Path | None,
-    device_name: str | None,
-    dtype_name: DType | None,
-    conversations: Iterable[Conversation],
-    max_new_tokens: int,
-    trust_remote_code: bool = False,
-    thinking: bool | None = None,
-) -> tuple[Speculator, list[list[int]]]:
-    """Load both models and tokenize the prompts. The target's weights come last."""
-    device = resolve_device(device_name)
-    dtype = resolve_dtype(dtype_name, device)
-    drafter, remembered, trained_thinking = load_drafter(folder)
-    if not (name := target_name or remembered):
-        raise InputError(f"the drafter in {folder} does not record its target: give --target")
-    info = TargetInfo(name, trust_remote_code, trained_thinking if thinking is None else thinking)
-    shape = drafter.config
-    wanted = shape.hidden_size, shape.vocab_size, shape.num_target_layers
-    found = info.config.hidden_size, info.config.vocab_size, info.config.num_hidden_layers
-    if wanted != found:
-        raise InputError(
-            f"the drafter needs width, vocabulary and depth {wanted}; {name} has {found}"
+def _session_for(target: Target, drafter: Drafter, graphs: bool) -> Session:
+    taps = drafter.config.target_layer_ids
+    if graphs and target.device.type == "cuda":
+        if target.info.can_replay:
+            return FixedSession(target, taps, drafter.config.block_size)
+        _log.warning(
+            "This kind of target decodes without CUDA graphs here, so it is slow with and without "
+            "the drafter. Acceptance is unaffected; for speed, serve it with vLLM or SGLang."
         )
-    prompts = [info.prompt_ids(conversation, max_new_tokens) for conversation in conversations]
-    make_current(device)
-    info.check_kernels([device], allow_slow=True)
-    target = info.load(device, dtype)
-    check_block_verification(target)
-    return Speculator(target, drafter.to(device, dtype)), prompts
+    return CachedSession(target, taps)

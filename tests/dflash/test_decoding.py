@@ -1,64 +1,116 @@
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from dflash_reference import InputError, evaluate, generate, train
+from dflash_reference._decoding import fixed_cache
+from dflash_reference._decoding.choosing import Drafts
 from dflash_reference._decoding.compare import compare
+from dflash_reference._decoding.fixed_session import FixedSession
 from dflash_reference._decoding.speculator import Speculator
 from dflash_reference._target import TargetInfo
 
-from .tiny import TARGETS, make_drafter
+from .tiny import TARGETS, fill_blocks, make_drafter
 
 PROMPT = list(range(40, 52))
+MISTAKES = [0, 2, None, 1, 0]
 
 
 class Scripted(Speculator):
     """Drafts the right continuation, but for one wrong token at a slot that `mistakes` picks."""
 
     def __init__(self, target, mistakes):
-        super().__init__(target, make_drafter(target_layer_ids=(0,)))
-        self._mistakes, self._stop_tokens, self.contexts = itertools.cycle(mistakes), set(), []
+        self.drafter = make_drafter(target_layer_ids=(0,)).to(target.device)
+        super().__init__(target, self.drafter)
+        self._mistakes, self._stop_tokens, self.blocks = itertools.cycle(mistakes), set(), {}
         self.expected = list(PROMPT)
         for _ in range(45):  # no cache, so that it cannot share a fault with ours
-            logits = target.model(torch.tensor([self.expected]), use_cache=False).logits
-            self.expected.append(int(logits[0, -1].argmax()))
+            ids = torch.tensor([self.expected], device=target.device)
+            self.expected.append(int(target.model(ids, use_cache=False).logits[0, -1].argmax()))
 
-    def _propose(self, cache, anchor):
-        self.contexts.append(cache)
-        position, wrong = cache[0][0].shape[1], next(self._mistakes)
-        drafts = self.expected[position + 1 : position + 4]
-        return (
-            torch.tensor([(token + (slot == wrong)) % 256 for slot, token in enumerate(drafts)])
-            if wrong is not None
-            else torch.tensor(drafts)
-        )
+    def _propose(self, taps, anchor):
+        block = self._drafting.draft(taps, anchor).clone()
+        position, wrong = self._drafting.length, next(self._mistakes)
+        self.blocks[position] = block
+        right = self.expected[position + 1 : position + 4]
+        drafts = [(token + 1) % 256 if at == wrong else token for at, token in enumerate(right)]
+        return Drafts(torch.tensor(drafts, device=anchor.device))
 
 
-def load(folder):
-    return TargetInfo(folder).load(torch.device("cpu"), torch.float32)
+def load(folder, device="cpu"):
+    return TargetInfo(folder).load(torch.device(device), torch.float32)
+
+
+def assert_exact(speculator):
+    """The output is plain greedy's, and each block is the one that training would have filled."""
+    target, expected = speculator.target, speculator.expected[: len(PROMPT) + 40]
+    speculator.blocks.clear()
+    rounds = list(speculator.speculate(PROMPT, 40))
+    assert PROMPT + list(itertools.chain(*rounds)) == expected
+    assert PROMPT + speculator.decode_plainly(PROMPT, 40) == expected
+    assert {len(tokens) for tokens in rounds} == {1, 2, 3, 4}
+
+    ids, anchors = (
+        torch.tensor(list(each), device=target.device) for each in (expected, speculator.blocks)
+    )
+    taps, _ = target.hidden_states(ids, [0])
+    trained = fill_blocks(speculator.drafter, taps, anchors, ids[anchors], target.ends.embedding)
+    decoded = torch.cat(list(speculator.blocks.values()))
+    torch.testing.assert_close(decoded, trained, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("kind", TARGETS)
 def test_output_and_context_are_exact_with_a_drafter_that_is_often_wrong(target_folder, kind):
-    target = load(target_folder(kind))
-    speculator = Scripted(target, mistakes=[0, 2, None, 1, 0])
-    rounds = list(speculator.speculate(PROMPT, 40))
-    assert PROMPT + list(itertools.chain(*rounds)) == speculator.expected[:52]
-    assert PROMPT + speculator.decode_plainly(PROMPT, 40) == speculator.expected[:52]
-    assert {len(tokens) for tokens in rounds} == {1, 2, 3, 4}
+    speculator = Scripted(load(target_folder(kind)), MISTAKES)
+    list(speculator.speculate(PROMPT[:5], 9))  # which must leave nothing behind
+    assert_exact(speculator)
 
-    cache = speculator.contexts[-1]
-    taps, _ = target.hidden_states(torch.tensor(speculator.expected[: cache[0][0].shape[1]]), [0])
-    whole = speculator._drafter.extend_cache([], taps)
-    torch.testing.assert_close(cache, whole, atol=1e-3, rtol=1e-3)
+
+def test_a_rollback_costs_a_hybrid_target_few_extra_passes(target_folder):
+    speculator, passes = Scripted(load(target_folder("qwen3_5")), [0]), []
+    speculator.target.model.register_forward_hook(lambda *_: passes.append(None))
+    assert len(list(speculator.speculate(PROMPT, 34))) == 34
+    assert len(passes) == 34 + 4
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
+    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    speculator = Scripted(load(target_folder(kind)), MISTAKES)
+    assert speculator.target.info.can_replay
+    speculator._session = FixedSession(speculator.target, [0], block_size=4)
+    assert_exact(speculator)
+    assert_exact(speculator)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe"])
+def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
+    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    speculator = Scripted(load(target_folder(kind), "cuda"), MISTAKES)
+    assert_exact(speculator)
+    assert_exact(speculator)
+    is_replayed = kind in ("llama", "qwen2", "qwen3")
+    assert isinstance(speculator._session, FixedSession) == is_replayed
+    assert ("without CUDA graphs" in caplog.text) != is_replayed
+
+
+@pytest.mark.gpu
+def test_threads_record_and_replay_beside_each_other(target_folder, monkeypatch):
+    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    speculators = [Scripted(load(target_folder("qwen3"), "cuda"), MISTAKES) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(assert_exact, speculators))
 
 
 @pytest.mark.parametrize(("mistake", "acceptance"), [(0, 1.0), (1, 2.0), (None, 4.0)])
 def test_acceptance_length_runs_from_one_to_the_block_size(target_folder, mistake, acceptance):
-    result = compare(Scripted(load(target_folder()), [mistake]), [PROMPT] * 2, 33, None)
+    result, _ = compare(Scripted(load(target_folder()), [mistake]), [PROMPT] * 2, 33, None)
     assert (result.acceptance_length, result.identical) == (acceptance, 1.0)
     assert (result.new_tokens, result.verification_passes) == (66, 64 / acceptance)
+    assert result.acceptance_by_position == tuple(float(slot < acceptance) for slot in (1, 2, 3))
 
 
 def test_decoding_ends_at_a_stop_token_inside_a_block(target_folder):
@@ -71,7 +123,7 @@ def test_decoding_ends_at_a_stop_token_inside_a_block(target_folder):
 
 def test_a_character_split_over_passes_is_streamed_whole(target_folder):
     speculator = Speculator(load(target_folder()), make_drafter())
-    ids = speculator._target.info.tokenizer.encode("né €5")
+    ids = speculator.target.info.tokenizer.encode("né €5")
     speculator.speculate = lambda *_: ([token] for token in ids)
     assert list(speculator.stream_text(PROMPT, 9)) == list("né €5")
 

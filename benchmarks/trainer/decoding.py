@@ -1,0 +1,96 @@
+"""What one round of drafting and verifying costs, in plain decoding steps."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import common
+import torch
+import transformers
+from common import DEVICE, DTYPE, ON_GPU, print_head, print_row
+
+from dflash_reference._decoding.choosing import Chooser, Greedy, Sampler
+from dflash_reference._decoding.speculator import Speculator
+from dflash_reference._model.config import FULL
+from dflash_reference._model.drafter import Drafter
+from dflash_reference._target import Target
+
+# Qwen3-8B, and a drafter like z-lab's for it.
+_QWEN3_8B = dataclasses.replace(
+    common.REFERENCE.drafter,
+    hidden_size=4096,
+    intermediate_size=12288,
+    vocab_size=151936,
+    block_size=16,
+    layer_types=(FULL,) * 5,
+    target_layer_ids=(1, 9, 17, 25, 33),
+    num_target_layers=36,
+)
+_SHAPE = _QWEN3_8B if ON_GPU else common.TOY.drafter
+_CONTEXTS, _ROUNDS = ((600, 6000), 40) if ON_GPU else ((20,), 3)
+_WARM_UPS = 4
+
+
+def compare_decoding(folder: Path) -> None:
+    """The weights are random, so drafts are rejected, and every round ends in a rollback."""
+    target = _dense_target(folder)
+    drafter = Drafter.with_weights(_SHAPE, common.random_weights(_SHAPE))
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    choosers: dict[str, Chooser] = {
+        "Greedy": Greedy(),
+        "Sampling": Sampler(1.0, None, None, generator),
+        "Top-k and top-p": Sampler(0.6, 0.95, 20, generator),
+    }
+    print_head(
+        f"Decoding at block size {_SHAPE.block_size}",
+        *("CUDA graphs", "Choice", "Prompt tokens", "Plain step, ms", "Round, ms", "Ratio"),
+    )
+    for graphs in (True, False):
+        speculator = Speculator(target, drafter, graphs=graphs)
+        speculator._stop_tokens = set()
+        for name, speculator.chooser in choosers.items():
+            for context in _CONTEXTS if name == "Greedy" else _CONTEXTS[:1]:
+                prompt = torch.randint(_SHAPE.vocab_size, (context,)).tolist()
+                step, round_ = _time_both(speculator, prompt)
+                cells = f"{step * 1e3:.2f}", f"{round_ * 1e3:.2f}", f"{round_ / step:.2f}"
+                print_row("on" if graphs else "off", name, context, *cells)
+
+
+def _time_both(speculator: Speculator, prompt: list[int]) -> tuple[float, float]:
+    """By turns, since a launch-bound time follows the host's load."""
+    steps, rounds = [], []
+    for _ in range(3):
+        steps.append(_median_seconds(_plain_steps(speculator, prompt).__next__))
+        rounds.append(_median_seconds(speculator.speculate(prompt, 10**6).__next__))
+    return statistics.median(steps), statistics.median(rounds)
+
+
+def _plain_steps(speculator: Speculator, prompt: list[int]) -> Iterator[int]:
+    session, chooser = speculator._session, speculator.chooser
+    logits = session.start(prompt, with_taps=False).logits
+    while True:
+        yield (token := chooser.choose(logits))
+        logits = session.step(token)
+
+
+def _median_seconds(advance: Callable[[], object]) -> float:
+    """Each call ends by reading its tokens from the device."""
+    seconds = []
+    for _ in range(_WARM_UPS + _ROUNDS):
+        start = time.perf_counter()
+        advance()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[_WARM_UPS:])
+
+
+def _dense_target(folder: Path) -> Target:
+    same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim")
+    same += ("num_attention_heads", "num_key_value_heads")
+    config = transformers.Qwen3Config(
+        **{name: getattr(_SHAPE, name) for name in same}, num_hidden_layers=_SHAPE.num_target_layers
+    )
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    return common.as_target(model, folder)
