@@ -7,13 +7,17 @@ from ._api import evaluate, generate, train
 from ._config import TrainConfig
 from ._errors import InputError
 from ._metrics import Evaluation, StepMetrics
+from ._regenerate.api import regenerate
+from ._regenerate.ledger import Regeneration
 
 __all__ = [
     "Evaluation",
     "InputError",
+    "Regeneration",
     "StepMetrics",
     "TrainConfig",
     "evaluate",
     "generate",
+    "regenerate",
     "train",
 ]

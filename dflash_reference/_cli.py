@@ -22,11 +22,15 @@ from ._errors import InputError, RunError, Terminated
 from ._flags import StorePaths, add_setting_flags, config_from
 from ._launch import Launch
 from ._metrics import Evaluation
+from ._regenerate import command as regeneration
 from ._runtime.watchdog import stacks_if_frozen
 
 _DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPTS = Path(__file__).with_name("demo_prompts.jsonl")
-_TRAIN_EXTRA = {"datasets", "jinja2", "numpy", "pyarrow", "rich", "safetensors", "transformers"}
+_TRAIN_EXTRA = {
+    *("anyio", "datasets", "httpx2", "jinja2", "numpy", "pyarrow", "rich", "safetensors"),
+    "transformers",
+}
 _PROMPT_SETTINGS = ("subset", "messages_column", "prompt_column", "text_column")
 _DATA_SETTINGS = (
     *("target", "data", "split", *_PROMPT_SETTINGS, "response_column", "skip_malformed"),
@@ -58,6 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", default=_DEMO_TARGET, help="hub name or folder (default: %(default)s)")
     add("--seed", type=int, default=0, help="fixes the weights, the order and the anchors")
     add("--allow-slow-kernels", action="store_true", help="as for train")
+
+    regeneration.add_flags(
+        command("regenerate", regeneration.run, "have the target rewrite a dataset's answers")
+    )
 
     training = command("train", _train, "train a drafter for a target model")
     showing = command("data", _data, "show what training would make of the data")

@@ -14,6 +14,7 @@ from .rows import REASONING_KEYS, Conversation, Message
 
 _log = logging.getLogger(__name__)
 
+CUT_OFF = {"finish_reason": "length"}  # marks an answer that the target did not end itself
 _PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which no template writes
 _OPEN, _CLOSE = "<think>", "</think>"
 _QUOTED_TAG = re.compile(f"[ `'\"]{_CLOSE}")
@@ -69,6 +70,8 @@ class ChatFormat:
             if _is_learned(message := messages[place]):
                 prompt = self._render(messages[:place], tools, to_answer=True)
                 answer = self._answer(prompt, messages[:place], message, tools)
+                if CUT_OFF.items() <= message.items():
+                    answer = self._without_ending(prompt, answer, message)
                 changes = list(_left_out(conversation.messages[place], answer))
                 changes += _left_out_of_prompt(messages[checked:place], prompt)
                 if tools and "tools" not in self._template:
@@ -148,6 +151,17 @@ class ChatFormat:
             else:
                 answer = content + (self.tokenizer.eos_token or "")
         return answer.removesuffix(self._end_of_turn[1]).rstrip()
+
+    def _without_ending(self, prompt: str, answer: str, message: Message) -> str:
+        """Of an answer that was cut off, only what was written: it closes no thought or turn."""
+        content, reasoning = _without_reasoning(message)["content"].strip(), _reasoning(message)
+        if prompt.rstrip().endswith(_OPEN) and not reasoning and _CLOSE not in message["content"]:
+            return str(message["content"])  # the thought that the prompt opened
+        stop = self._end_of_turn[0] or self.tokenizer.eos_token or ""
+        answer, last = answer.removesuffix(stop), content or reasoning
+        if "tool_calls" in message or last not in answer:
+            return answer
+        return answer[: answer.rfind(last) + len(last)]
 
     def _first_answer(self, prompt: str, message: Message, tools: Any) -> str | None:
         """The turn as written with no earlier one, for templates that rewrite those."""

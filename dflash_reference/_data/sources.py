@@ -62,6 +62,9 @@ class Source:
             other._left_out.clear()
         return True
 
+    def reads(self, file: Path) -> bool:
+        return _identity(file) in map(_identity, self._parts)
+
     def _report_left_out(self) -> None:
         for why, count in collections.Counter(self._left_out.values()).items():
             first = next(file for file in self._left_out if self._left_out[file] == why)

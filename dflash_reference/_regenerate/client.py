@@ -1,0 +1,149 @@
+"""Requests to one server: timeouts, retries, and whom an error concerns."""
+
+import email.utils
+import json
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+import httpx2
+
+from .._errors import InputError, RunError, one_line
+from .protocol import Reply, parse_reply
+from .settings import Served
+
+_log = logging.getLogger(__name__)
+
+# Not OPENAI_API_KEY, which would hand a key for one service to any other.
+KEY_VARIABLE = "DFLASH_API_KEY"
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 1.0, 60.0, 3600.0
+_REFUSALS, _PASSING = (400, 413, 422), (408, 409, 425, 429)
+_REMEDIES = {
+    **dict.fromkeys([401, 403], f"put the server's API key in {KEY_VARIABLE}"),
+    404: "check --server, which usually ends in /v1, and --model",
+}
+
+
+class Refused(Exception):
+    """The server will never take this request."""
+
+
+class Unanswered(Exception):
+    """The cause may pass."""
+
+    def __init__(self, reason: str, retry_after: float = 0.0, was_reached: bool = True) -> None:
+        super().__init__(reason)
+        self.retry_after, self.was_reached = retry_after, was_reached
+
+
+class Client:
+    """Errors that concern every request are a `RunError`."""
+
+    def __init__(self, settings: Served) -> None:
+        self._settings, self.url = settings, _endpoint(settings.server)
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise InputError(f"{KEY_VARIABLE} holds a space or a character that is not ASCII")
+        self.http = httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            timeout=None,  # its timeouts start anew with each byte
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+        )
+        self._reported: set[str] = set()
+
+    async def ask(self, request: Mapping[str, Any]) -> Reply:
+        pause = _FIRST_PAUSE
+        for _ in range(self._settings.retries):
+            try:
+                return await self._ask_once(request)
+            except Unanswered as error:
+                if (kind := kind_of(error)) not in self._reported:
+                    self._reported.add(kind)
+                    _log.warning("Trying again, as after any error like this: %s.", error)
+                # Spread out, so that requests which failed together do not return together.
+                await anyio.sleep(error.retry_after + pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        return await self._ask_once(request)
+
+    async def _ask_once(self, request: Mapping[str, Any]) -> Reply:
+        body, headers = json.dumps(request), {"Content-Type": "application/json"}
+        try:
+            with anyio.fail_after(self._settings.timeout):
+                response = await self.http.post(self.url, content=body, headers=headers)
+        except TimeoutError:
+            raise Unanswered(f"no reply within --timeout {self._settings.timeout:g}") from None
+        except httpx2.RequestError as error:
+            was_reached = not isinstance(error, httpx2.ConnectError)
+            what = "the connection broke" if was_reached else "cannot connect"
+            cause = self._quoted(str(error) or type(error).__name__)
+            raise Unanswered(f"{what}: {cause}", was_reached=was_reached) from None
+        if not response.is_success:
+            raise self._error_for(response)
+        if (reply := parse_reply(response.content)) is None:
+            raise Unanswered("the reply is not a finished chat completion")
+        return reply
+
+    def _error_for(self, response: httpx2.Response) -> Exception:
+        status = response.status_code
+        reason = f"HTTP {status}: {self._quoted(_message_in(response))}"
+        if status in _REFUSALS:
+            return Refused(reason)
+        if status not in _PASSING and not response.is_server_error:
+            remedy = _REMEDIES.get(status, "check --server")
+        elif (wait := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+            remedy = f"run again in {wait / 3600:,.1f} hours, as the server asks"
+        else:
+            return Unanswered(reason, wait)
+        return RunError(f"{self.url} answers {reason}. Remedy: {remedy}")
+
+    def _quoted(self, text: str) -> str:
+        """A server's words may repeat the key, or hold codes for the terminal."""
+        text = text.replace(self._key, "***") if self._key else text
+        printable = "".join(each if each.isprintable() else " " for each in text[:1000])
+        return one_line(Exception(printable)).rstrip(".")
+
+
+def kind_of(error: Exception) -> str:
+    """Its message without the lengths and ids in it, so that rows can be counted by it."""
+    what, colon, detail = str(error).partition(": ")
+    return what + colon + re.sub(r"\b\w*\d[\w-]*", "N", detail)
+
+
+def _endpoint(server: str) -> httpx2.URL:
+    """The messages leave out the address, which may hold a secret."""
+    try:
+        url = httpx2.URL(server.strip())
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+        raise InputError("--server must be an address such as http://HOST:PORT/v1")
+    if url.userinfo or url.query:
+        raise InputError(f"--server takes no password or query: put the key in {KEY_VARIABLE}")
+    base = url.path.rstrip("/") or "/v1"
+    return url.copy_with(path=base.removesuffix("/chat/completions") + "/chat/completions")
+
+
+def _message_in(response: httpx2.Response) -> str:
+    try:
+        found = response.json()
+    except (ValueError, RecursionError):
+        return response.text.strip() or response.reason_phrase
+    for key in ("error", "detail", "message"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return str(found)
+
+
+def _retry_after(response: httpx2.Response) -> float:
+    """The header holds seconds, or a date."""
+    value = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    try:
+        return max(email.utils.parsedate_to_datetime(value).timestamp() - time.time(), 0.0)
+    except ValueError:
+        return 0.0

@@ -1,0 +1,160 @@
+"""Finished rows in the order in which they finish, kept so that a run can go on."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from .._errors import InputError, writing
+
+_log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_START = b'{"format_version": '
+_OFFSET_BYTES = 8
+_SECONDS_BETWEEN_SYNCS = 5.0
+
+
+class Entry(NamedTuple):
+    row: int  # in the data, from 1
+    digest: str  # of what the data has there
+    answers: int  # 0 if the row is copied
+    changes: list[str]
+    output: dict[str, Any]
+
+
+class Journal:
+    """Lines are only ever added. An index on disk finds each row's, so memory stays flat."""
+
+    def __init__(self, path: Path, index: BinaryIO, files: contextlib.ExitStack) -> None:
+        self.path, self._index, self._files = path, index, files
+        self._reader: BinaryIO | None = None
+        self._writer: BinaryIO | None = None
+        self._settings: dict[str, Any] = {}
+        self._size, self._synced = 0, time.monotonic()
+        self.last_row = 0
+        self.outputs: set[str] = set()  # the SHA-256 of each file that was written as the output
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls, path: Path) -> Iterator["Journal"]:
+        """The file appears with its first row, so a run that fails before that binds nothing."""
+        with contextlib.ExitStack() as files:
+            with writing(str(path)):
+                index = files.enter_context(tempfile.TemporaryFile(buffering=0, dir=path.parent))
+                journal = cls(path, index, files)
+                if path.exists():
+                    journal._load()
+            yield journal
+
+    def require(self, settings: Mapping[str, Any]) -> None:
+        """These decide the answers, so they must be what they were for the earlier rows."""
+        changes = [
+            f"{name} changed from {self._settings[name]} to {value}"
+            for name, value in settings.items()
+            if self._settings.get(name, value) != value
+        ]
+        if changes:
+            raise cannot_resume("; ".join(changes))
+        self._settings.update(settings)
+
+    def find(self, row: int) -> Entry | None:
+        if row > self.last_row:
+            return None
+        self._index.seek(row * _OFFSET_BYTES)
+        if not (offset := int.from_bytes(self._index.read(_OFFSET_BYTES))):
+            return None
+        self._reader = self._reader or self._files.enter_context(self.path.open("rb"))
+        self._reader.seek(offset)
+        return _entry(json.loads(self._reader.readline()))
+
+    def add(self, entry: Entry) -> None:
+        with writing(str(self.path)):
+            if not self._size:
+                self._append({"format_version": FORMAT_VERSION, "settings": self._settings})
+            offset = self._size
+            self._append(entry._asdict())
+            self._note(entry.row, offset)
+
+    def add_output(self, sha256: str) -> None:
+        if sha256 not in self.outputs:
+            with writing(str(self.path)):
+                self._append({"output_sha256": sha256}, sync=True)
+            self.outputs.add(sha256)
+
+    def _load(self) -> None:
+        damaged = 0
+        with self.path.open("rb") as file:
+            header = file.readline()
+            if not (header.startswith(_START) or _START.startswith(header)):
+                raise InputError(f"{self.path} is not from regenerate: choose another --out")
+            if not header.endswith(b"\n"):
+                return
+            self._settings, self._size = self._read_header(header), len(header)
+            for line in file:
+                if not line.endswith(b"\n"):  # torn, so the next line takes its place
+                    break
+                try:
+                    self._load_line(json.loads(line))
+                except (ValueError, TypeError, KeyError):
+                    damaged += 1
+                self._size += len(line)
+        if damaged:
+            _log.warning("Passed over %d damaged line(s) in %s.", damaged, self.path)
+
+    def _read_header(self, line: bytes) -> dict[str, Any]:
+        try:
+            header = json.loads(line)
+            if header["format_version"] <= FORMAT_VERSION:
+                return dict(header["settings"])
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"{self.path} is damaged: choose another --out") from None
+        raise InputError(f"a newer release wrote {self.path}: upgrade this package")
+
+    def _load_line(self, record: dict[str, Any]) -> None:
+        if "output_sha256" in record:
+            self.outputs.add(record["output_sha256"])
+        else:
+            self._note(_entry(record).row, self._size)
+
+    def _note(self, row: int, offset: int) -> None:
+        self.last_row = max(self.last_row, row)
+        self._index.seek(row * _OFFSET_BYTES)
+        _write_all(self._index, offset.to_bytes(_OFFSET_BYTES))
+
+    def _append(self, record: object, sync: bool = False) -> None:
+        if self._writer is None:
+            # With no buffer, a killed process loses nothing, and a full disk shows at once.
+            self._writer = self._files.enter_context(self.path.open("ab", buffering=0))
+            self._writer.truncate(self._size)
+            if self._reader:  # its buffer may hold the torn line
+                self._reader.close()
+                self._reader = None
+        _write_all(self._writer, line := as_line(record))
+        self._size += len(line)
+        if sync or time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+            os.fsync(self._writer.fileno())
+            self._synced = time.monotonic()
+
+
+def as_line(record: object) -> bytes:
+    """Tables also hold values that JSON lacks, such as dates."""
+    return json.dumps(record, ensure_ascii=False, default=str).encode() + b"\n"
+
+
+def cannot_resume(why: str) -> InputError:
+    return InputError(f"cannot resume: {why}. Restore that, or choose another --out")
+
+
+def _entry(record: dict[str, Any]) -> Entry:
+    return Entry(*(record[name] for name in Entry._fields))
+
+
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]

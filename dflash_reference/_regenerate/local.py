@@ -1,0 +1,101 @@
+"""Answers from a target that is loaded in this process."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._devices import make_current, resolve_device, resolve_dtype
+from .._errors import InputError
+from .._run import identity
+from .._target import TargetInfo
+from .batch import Completion, Sampler, complete
+from .rewrite import Rewrite
+from .settings import Decoding, InProcess
+
+_log = logging.getLogger(__name__)
+
+_BATCHES_SORTED_TOGETHER = 16
+
+
+class _Prompt(NamedTuple):
+    row: Rewrite
+    ids: list[int]
+    room: int  # for new tokens
+
+
+class LocalEngine:
+    def __init__(
+        self, settings: InProcess, decoding: Decoding, require: Callable[[Mapping[str, str]], None]
+    ) -> None:
+        """`require` gets fingerprints of the target, and raises if earlier rows had others."""
+        self._decoding, self._batch_size = decoding, settings.batch_size
+        device = resolve_device(settings.device)
+        info = TargetInfo(settings.target, settings.trust_remote_code, decoding.thinking)
+        require(identity.of_target(info))
+        info.check_kernels([device], settings.allow_slow_kernels)
+        make_current(device)
+        self._target = info.load(device, resolve_dtype(settings.dtype, device))
+        require(identity.of_weights(self._target))
+        self._positions: int | None = getattr(info.config, "max_position_embeddings", None)
+
+    def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
+        """Each round gives one more turn to a pool of rows, and then fills the pool again."""
+        pool: list[Rewrite] = []
+        size = _BATCHES_SORTED_TOGETHER * self._batch_size
+        while pool := [*pool, *itertools.islice(rows, size - len(pool))]:
+            prompts = list(filter(None, map(self._prompt, pool)))
+            yield from (row for row in pool if row.is_done)
+            prompts.sort(key=lambda prompt: -len(prompt.ids))  # memory runs out early, if at all
+            for _, alike in itertools.groupby(prompts, key=lambda prompt: prompt.room):
+                yield from self._answer_in_batches(list(alike))
+            pool = [row for row in pool if not row.is_done]
+
+    def _prompt(self, row: Rewrite) -> _Prompt | None:
+        # An empty answer marks where the prompt ends, even if the turn before is an answer too.
+        messages = [*row.conversation.messages, {"role": "assistant", "content": ""}]
+        conversation = dataclasses.replace(row.conversation, messages=messages)
+        try:
+            ids = self._target.info.chat.prompt_ids(conversation)
+        except InputError as error:
+            row.refuse(str(error).removeprefix(f"{conversation.source}: "))
+            return None
+        room = self._decoding.max_new_tokens
+        if self._positions and (room := min(room, self._positions - len(ids))) < 1:
+            row.refuse(f"the prompt fills the target's {self._positions:,} positions")
+            return None
+        return _Prompt(row, ids, room)
+
+    def _answer_in_batches(self, prompts: list[_Prompt]) -> Iterator[Rewrite]:
+        size, decode = self._batch_size, self._target.info.tokenizer.decode
+        while batch := prompts[:size]:
+            if (completions := self._complete(batch)) is not None:
+                for prompt, (ids, is_cut) in zip(batch, completions, strict=True):
+                    text = decode(ids, clean_up_tokenization_spaces=False)
+                    if is_cut:  # perhaps between the bytes of one character
+                        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+                    tokens = len(ids) + (not is_cut)
+                    prompt.row.answer({"role": "assistant", "content": text}, tokens, is_cut)
+            elif len(batch) > 1:
+                size = len(batch) // 2
+                _log.warning("Memory ran out, so trying %d prompt(s): lower --batch-size.", size)
+                continue
+            else:
+                batch[0].row.fail("memory ran out, even with this prompt alone")
+                size = self._batch_size
+            del prompts[: len(batch)]
+            yield from (prompt.row for prompt in batch if prompt.row.is_done)
+
+    def _complete(self, batch: Sequence[_Prompt]) -> list[Completion] | None:
+        """None if memory runs out."""
+        decoding, sampler = self._decoding, None
+        if decoding.temperature:
+            seeds = [prompt.row.seed(decoding.seed) for prompt in batch]
+            sampler = Sampler(seeds, decoding.temperature, decoding.top_p, decoding.top_k)
+        try:
+            return complete(self._target, [each.ids for each in batch], batch[0].room, sampler)
+        except torch.OutOfMemoryError:
+            return None

@@ -1,0 +1,45 @@
+"""The file that `train` reads. It appears whole, and replaces nothing but an earlier output."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from .._data.sources import Source
+from .._errors import InputError, writing
+from .journal import Journal, as_line
+
+
+class Output:
+    def __init__(self, out: str | Path, source: Source) -> None:
+        self.path = Path(os.path.expanduser(out))
+        if self.path.suffix.lower() != ".jsonl":
+            raise InputError(f"--out must name a file that ends in .jsonl, not {str(out)!r}")
+        if source.reads(self.path):
+            raise InputError(f"--out {self.path} is part of --data: keep the two apart")
+        self.progress = self.path.with_name(f"{self.path.name}.progress")
+
+    def check_replaceable(self, journal: Journal) -> None:
+        if not os.path.lexists(self.path):
+            return
+        if journal.outputs and self.path.is_file() and not self.path.is_symlink():
+            with writing(str(self.path)), self.path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() in journal.outputs:
+                    return
+        what = "has changed since it was written" if journal.outputs else "already exists"
+        raise InputError(f"{self.path} {what}: move it away, or choose another --out")
+
+    def write(self, journal: Journal, last_row: int) -> None:
+        partial, digest = self.progress / "output.partial", hashlib.sha256()
+        with writing(str(self.path)):
+            try:
+                with partial.open("wb") as file:
+                    for entry in filter(None, map(journal.find, range(1, last_row + 1))):
+                        digest.update(line := as_line(entry.output))
+                        file.write(line)
+                    file.flush()
+                    os.fsync(file.fileno())
+                self.check_replaceable(journal)  # again, as days may have passed
+                journal.add_output(digest.hexdigest())
+                partial.replace(self.path)
+            finally:
+                partial.unlink(missing_ok=True)

@@ -1,0 +1,102 @@
+"""OpenAI's chat completions: what is sent, and what a reply means."""
+
+import json
+from typing import Any, NamedTuple
+
+from .._data.counts import BadRow
+from .._data.files import is_text
+from .._data.rows import REASONING_KEYS, Columns, Conversation, Message, parse_row
+from .settings import Decoding
+
+_SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
+_NATURAL_ENDS = ("stop", "tool_calls", "function_call", "eos_token", "stop_sequence")
+_CUT, _FILTERED = "length", "content_filter"
+
+
+class Reply(NamedTuple):
+    message: Message
+    tokens: int | None
+    is_cut: bool
+    is_filtered: bool
+
+
+def request_fields(model: str, decoding: Decoding) -> dict[str, Any]:
+    fields = {
+        "model": model,
+        "max_tokens": decoding.max_new_tokens,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+    }
+    if decoding.top_k:
+        fields["top_k"] = decoding.top_k
+    if decoding.thinking is not None:
+        switches = dict.fromkeys(("enable_thinking", "thinking"), decoding.thinking)
+        fields["chat_template_kwargs"] = switches
+    return fields
+
+
+def neutral_fields(decoding: Decoding) -> dict[str, Any]:
+    """Servers take what a request leaves out from the model's generation_config, or their own."""
+    filters = {"top_k": -1, "min_p": 0.0} if decoding.temperature else {}
+    return {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, **filters}
+
+
+def prompt_fields(conversation: Conversation, thinking: bool | None) -> dict[str, Any]:
+    keys = [key for key in _SENT_KEYS if thinking is not False or key not in REASONING_KEYS]
+    messages: list[Message] = []
+    unanswered: list[str] = []
+    for place, message in enumerate(conversation.messages):
+        messages.append(sent := {key: message[key] for key in keys if key in message})
+        if calls := message.get("tool_calls"):
+            sent["tool_calls"] = [_call(call, place, number) for number, call in enumerate(calls)]
+            unanswered += [call["id"] for call in sent["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            sent.setdefault("tool_call_id", unanswered.pop(0))
+        elif message["role"] == "user":
+            unanswered.clear()
+    tools = list(map(_tool, conversation.tools or ()))
+    return {"messages": messages, **({"tools": tools} if tools else {})}
+
+
+def parse_reply(body: bytes) -> Reply | None:
+    """None if it is malformed. Without a known `finish_reason`, an answer may be half of one."""
+    try:
+        document = json.loads(body)
+        choice = document["choices"][0]
+        message, end = _answer_in(choice["message"]), choice["finish_reason"]
+        tokens = (document.get("usage") or {}).get("completion_tokens")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    if end not in (*_NATURAL_ENDS, _CUT, _FILTERED):
+        return None
+    return Reply(message, tokens if type(tokens) is int else None, end == _CUT, end == _FILTERED)
+
+
+def _answer_in(raw: dict[str, Any]) -> Message:
+    kept = {key: raw[key] for key in ("tool_calls", *REASONING_KEYS) if raw.get(key)}
+    if "content" not in raw and not kept:
+        raise BadRow("no content")
+    answer = {"role": "assistant", "content": raw.get("content") or "", **kept}
+    if not is_text(json.dumps(answer, ensure_ascii=False)):
+        raise BadRow("not text")
+    # Read as `train` will read it.
+    row = {"messages": [{"role": "user", "content": ""}, answer]}
+    return parse_row(row, "the reply", Columns(), need_answers=True).messages[-1]
+
+
+def _call(call: dict[str, Any], place: int, number: int) -> dict[str, Any]:
+    """Servers insist on an id, which data often lacks. Mistral's takes nine letters or digits."""
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    function = {"name": name, "arguments": arguments}
+    return {
+        "id": call.get("id") or f"c{place:05}{number:03}",
+        "type": "function",
+        "function": function,
+    }
+
+
+def _tool(tool: object) -> object:
+    is_bare = isinstance(tool, dict) and "function" not in tool and "name" in tool
+    return {"type": "function", "function": tool} if is_bare else tool

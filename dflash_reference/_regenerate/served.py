@@ -1,0 +1,116 @@
+"""Answers from an OpenAI-compatible server. Nothing here imports torch."""
+
+import contextlib
+import itertools
+import logging
+import queue
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from .._errors import RunError
+from .client import Client, Refused, Unanswered, kind_of
+from .protocol import neutral_fields, prompt_fields, request_fields
+from .rewrite import Rewrite
+from .settings import Decoding, Served
+
+_log = logging.getLogger(__name__)
+
+# A prompt that any server takes. If it fails too, the fault is not a row's.
+_GREETING = {"messages": [{"role": "user", "content": "Say hello."}]}
+
+
+class ServedEngine:
+    """Requests run on an event loop in a thread of its own, so the caller may have one too."""
+
+    def __init__(
+        self, settings: Served, decoding: Decoding, client: Client, portal: BlockingPortal
+    ) -> None:
+        self._settings, self._decoding = settings, decoding
+        self._client, self._portal = client, portal
+        self._fields = request_fields(settings.served_name, decoding)
+        self._one_check, self._checks = portal.call(anyio.Lock), 0
+
+    @classmethod
+    @contextlib.contextmanager
+    def connected(cls, settings: Served, decoding: Decoding) -> Iterator["ServedEngine"]:
+        client = Client(settings)
+        with start_blocking_portal() as portal, portal.wrap_async_context_manager(client.http):
+            engine = cls(settings, decoding, client, portal)
+            portal.call(engine._agree_on_fields)
+            yield engine
+
+    def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
+        """Whenever a row ends, the next one starts."""
+        running: set[Future[Rewrite]] = set()
+        ended: queue.SimpleQueue[Future[Rewrite]] = queue.SimpleQueue()
+        try:
+            while True:
+                for row in itertools.islice(rows, self._settings.concurrency - len(running)):
+                    running.add(future := self._portal.start_task_soon(self._rewrite, row))
+                    future.add_done_callback(ended.put)
+                if not running:
+                    return
+                running.remove(future := ended.get())
+                yield future.result()
+        finally:
+            for future in running:
+                future.cancel()
+
+    async def _agree_on_fields(self) -> None:
+        """Strict servers refuse the fields that others need."""
+        neutral = neutral_fields(self._decoding)
+        try:
+            try:
+                await self._client.ask(neutral | self._fields | _GREETING)
+                self._fields = neutral | self._fields
+            except Refused as error:
+                await self._client.ask(self._fields | _GREETING)
+                _log.warning(
+                    "The server's own defaults for %s apply, as it refuses those fields (%s).",
+                    ", ".join(sorted(neutral.keys() - self._fields.keys())),
+                    error,
+                )
+        except (Refused, Unanswered) as error:
+            raise self._unusable(error) from None
+
+    async def _rewrite(self, row: Rewrite) -> Rewrite:
+        while not row.is_done:
+            request = self._fields | prompt_fields(row.conversation, self._decoding.thinking)
+            if self._decoding.temperature:
+                request["seed"] = row.seed(self._decoding.seed)
+            try:
+                reply = await self._client.ask(request)
+            except Refused as error:
+                row.refuse(kind_of(error))
+            except Unanswered as error:
+                await self._check_server(error)
+                row.fail(kind_of(error))
+            else:
+                if reply.is_filtered:
+                    row.refuse("the server's content filter stopped the answer")
+                else:
+                    row.answer(reply.message, reply.tokens, reply.is_cut)
+        return row
+
+    async def _check_server(self, failure: Unanswered) -> None:
+        """Stop if the server is down. Rows that fail together share one check."""
+        if not failure.was_reached:
+            raise self._unusable(failure)
+        checks = self._checks
+        async with self._one_check:
+            if checks == self._checks:
+                try:
+                    await self._client.ask(self._fields | _GREETING | {"max_tokens": 1})
+                except (Refused, Unanswered) as error:
+                    raise self._unusable(error) from None
+                self._checks += 1
+
+    def _unusable(self, error: Exception) -> RunError:
+        if isinstance(error, Refused):
+            remedy = "check --model, --max-new-tokens, --top-k and --thinking"
+            return RunError(f"{self._client.url} refuses every request: {error}. Remedy: {remedy}")
+        remedy = "check the server and --server, or raise --retries or --timeout"
+        return RunError(f"{self._client.url} gives no answers: {error}. Remedy: {remedy}")
