@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._model.drafter import Drafter
 from .._model.masks import Blocks
-from .fixed_cache import FixedCache
+from .fixed_cache import FixedCache, attend_in_groups
 
 
 class Drafting:
@@ -37,10 +37,13 @@ class Drafting:
         self, rows: Tensor, taps: Tensor, positions: Tensor, length: Tensor, anchor: Tensor
     ) -> Tensor:
         self._write(rows, taps, positions)
-        block = Blocks(length, torch.zeros_like(length), anchor)
-        return self._drafter.forward(
-            [(keys, values) for keys, values in rows], block, self._embedding
-        )
+        drafter, block = self._drafter, Blocks(length, torch.zeros_like(length), anchor)
+        slots, rotation = drafter.masked_blocks(block, self._embedding)
+        masks = drafter.layer_masks(block, rows.shape[3], tiled=False)
+        for layer, context, mask in zip(drafter.layers, rows, masks, strict=True):
+            slots = layer(slots, rotation, context.unbind(), mask, attend_in_groups)
+        output: Tensor = drafter.norm(slots)
+        return output
 
     def _write(self, rows: Tensor, taps: Tensor, positions: Tensor) -> None:
         new = [part for pair in self._drafter.context(taps, positions) for part in pair]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _LEAST_SPAN = 512
@@ -34,7 +35,7 @@ class FixedCache(Generic[Output]):
         """The first `count`, as [layers, keys and values, heads, count, head_dim]."""
         if (missing := _span(count) - self._rows.shape[3]) > 0:
             self._recordings.clear()
-            self._rows = torch.nn.functional.pad(self._rows, (0, 0, 0, missing))
+            self._rows = F.pad(self._rows, (0, 0, 0, missing))
         return self._rows[:, :, :, :count]
 
     def run(self, step: Callable[..., Output], count: int, *inputs: Tensor) -> Output:
@@ -49,6 +50,21 @@ class FixedCache(Generic[Output]):
             fixed.copy_(given)
         graph.replay()
         return output  # type: ignore[return-value]
+
+
+def attend_in_groups(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None = None
+) -> Tensor:
+    """Attention over [1, heads, rows, head_dim], which is causal if there is no mask.
+
+    Key heads act as the batch: with a mask, `enable_gqa` may rule the fused kernels out.
+    """
+    groups = query[0].unflatten(0, (key.shape[1], -1))
+    key, value = (each[0, :, None].expand(-1, groups.shape[1], -1, -1) for each in (key, value))
+    mixed = F.scaled_dot_product_attention(
+        groups, key, value, mask, is_causal=mask is None, scale=scale
+    )
+    return mixed.permute(2, 0, 1, 3).flatten(1, 2).transpose(0, 1)[None]
 
 
 def _span(count: int) -> int:

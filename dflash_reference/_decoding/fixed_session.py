@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from .._target import Pass, Target
-from .fixed_cache import FixedCache
+from .fixed_cache import FixedCache, attend_in_groups
 
 _ATTENTION = "over_fixed_cache"
 
@@ -88,10 +88,4 @@ def _attend(
     """From [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
     rows, positions, bias = fixed_cache
     own = rows[module.layer_idx].index_copy_(2, positions, torch.cat([key, value]))
-    # Key heads act as the batch: with a mask, `enable_gqa` would rule the fused kernels out.
-    groups = query[0].unflatten(0, (key.shape[1], -1))
-    keys, values = own[:, :, None].expand(-1, -1, groups.shape[1], -1, -1)
-    mixed = F.scaled_dot_product_attention(
-        groups, keys, values, bias, is_causal=bias is None, scale=scaling
-    )
-    return mixed.permute(2, 0, 1, 3).flatten(1, 2)[None], None
+    return attend_in_groups(query, own[:1], own[1:], bias, scaling).transpose(1, 2), None
