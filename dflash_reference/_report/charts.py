@@ -1,4 +1,4 @@
-"""What each chart shows. Coordinates are percentages, so a chart stretches and its text does not."""
+"""What each chart shows. Coordinates are percentages, so that a chart fits any width."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def _loss(history: History, x: Axis) -> Chart:
     peaks = sorted(point.high for point in points)
     top = max(peaks[len(peaks) * 19 // 20], *(point.mean for point in points))
     y = axes.linear(min(point.low for point in points), top)
-    caption = f"Cross-entropy, weighted by position in the block.{_on_band(curve)}"
+    caption = f"Over each step's batch, weighted by position in the block.{_on_band(curve)}"
     if peaks[-1] > y.high:
         caption += f" It is cut off at the top, and reaches {axes.short(peaks[-1])}."
     line = _line("first", "Loss", curve.stretches, x, y)
@@ -94,6 +94,8 @@ def _throughput(history: History, x: Axis) -> Chart:
         y = axes.linear(0, max(values))
     if absent := [label.lower() for (_, label), curve in every.items() if not curve.points]:
         caption += f" No rate was recorded for the {' or the '.join(absent)}."
+    elif history.curves["target_tokens_per_second"].count < history.rows:
+        caption += " The target has no rate in steps whose hidden states had all been kept."
     for stage, count in history.bottlenecks.most_common(1):
         share = count / history.bottlenecks.total()
         caption += f" The {stage} was the slower stage in {share:.0%} of the steps."

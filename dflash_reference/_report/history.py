@@ -47,11 +47,12 @@ class Curve:
     """Each point stands for up to `width` steps, which doubles whenever there are too many."""
 
     def __init__(self) -> None:
-        self.width = 1
+        self.width, self.count = 1, 0
         self.unusable = 0  # values that were there, but no finite number
         self._points: dict[int, Point] = {}
 
     def add(self, step: int, value: float, weight: float) -> None:
+        self.count += 1
         self._place(Point(step, step, value, value, value * weight, weight))
         while len(self._points) > _MOST_POINTS:
             points, self._points, self.width = self._points, {}, 2 * self.width

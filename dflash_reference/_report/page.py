@@ -57,14 +57,12 @@ def _acceptance_figures(trial: Trial) -> Iterator[_Figure]:
     yield _Figure(
         "Acceptance length",
         f"{trial.acceptance_length:.2f}",
-        f"tokens for each pass, of at most {trial.block_size}",
+        f"tokens a pass, of at most {trial.block_size}",
     )
     yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(trial.passes, 'pass')}")
-    yield _Figure(
-        "Range over prompts",
-        f"{min(lengths):.1f}\N{EN DASH}{max(lengths):.1f}",
-        "lowest and highest length",
-    )
+    if len(lengths) > 1:
+        span = f"{min(lengths):.1f}\N{EN DASH}{max(lengths):.1f}"
+        yield _Figure("Range over prompts", span, "lowest and highest length")
     prompts = _count(len(trial.answers), "prompt")
     yield _Figure("New tokens", f"{trial.new_tokens:,}", f"in answer to {prompts}")
 

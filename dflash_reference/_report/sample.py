@@ -1,7 +1,6 @@
 """One answer as text, cut where accepted drafts and the target's own tokens meet."""
 
 import itertools
-import os
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -10,8 +9,15 @@ from .._decoding.trial import Answer, Trial
 _MOST_PROMPT_TOKENS = 400
 _MOST_PASSES = 300  # each cut decodes all that is before it
 _JOINER = "\N{ZERO WIDTH JOINER}"
-# Browsers drop or hide control characters, so these are shown by their pictures.
-_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | {127: 0x2421}
+# Browsers hide control characters, and those for direction reorder the text around them.
+_HIDDEN = (
+    *range(9),
+    *range(11, 32),
+    *range(127, 160),
+    *range(0x202A, 0x202F),
+    *range(0x2066, 0x206A),
+)
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _HIDDEN}
 
 
 class Piece(NamedTuple):
@@ -38,7 +44,7 @@ def answer_lengths(trial: Trial) -> dict[int, float]:
 
 
 def typical_sample(trial: Trial, tokenizer: Any) -> Sample | None:
-    """The answer nearest to the whole trial's acceptance length, so that none is picked to please."""
+    """The answer whose acceptance length is nearest to the whole trial's."""
     if not trial.answers:
         return None
     lengths, overall = answer_lengths(trial), trial.acceptance_length
@@ -65,22 +71,25 @@ def _decode(answer: Answer, tokenizer: Any) -> tuple[str, list[Piece]]:
         return str(tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False))
 
     def end_of(count: int, at_least: int) -> int:
-        end = max(len(os.path.commonprefix([text, decode(count)])), at_least)
+        end = max(_shared_length(text, decode(count)), at_least)
         while 0 < end < len(text) and _belong_together(text[end - 1], text[end]):
             end += 1
         return end
 
     text, count = decode(len(ids)), len(answer.prompt)
     start = end_of(count, 0)
-    shown = text.translate(_PICTURES)
-    prompt, pieces = shown[:start], []
+    prompt, pieces = text[:start].translate(_ESCAPES), []
     kinds = [at < len(tokens) - 1 for tokens in answer.rounds for at in range(len(tokens))]
     for is_accepted, run in itertools.groupby(kinds):
         count += len(list(run))
         if (end := end_of(count, start)) > start:
-            pieces.append(Piece(shown[start:end], is_accepted))
+            pieces.append(Piece(text[start:end].translate(_ESCAPES), is_accepted))
         start = end
     return prompt, pieces
+
+
+def _shared_length(text: str, start: str) -> int:
+    return next(length for length in range(len(start), -1, -1) if text.startswith(start[:length]))
 
 
 def _belong_together(before: str, after: str) -> bool:

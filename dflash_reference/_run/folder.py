@@ -18,6 +18,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.config = self.path / "resolved-config.toml"
         self.tensorboard = self.path / "tensorboard"
+        self.report = self.path / "report.html"
         self.trace = self.path / "trace.json"
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 from collections.abc import Callable
 
 import torch
@@ -17,7 +18,10 @@ from .._devices import has_own_gpus
 from .._errors import InputError, one_line
 from .._export import save_drafter
 from .._metrics import StepMetrics
+from .._report.of_run import training_prompts, write_run_report
 from .._runtime.processes import PeerLost, Processes
+from .._runtime.pulse import wait_until
+from .._runtime.threads import Crew
 from .._runtime.watchdog import Stalled, Watchdog
 from .._target import TargetInfo
 from .._training.pipeline import Pipeline, load_targets
@@ -58,6 +62,8 @@ class Job:
             except BaseException as error:
                 self._explain(error)
                 raise
+            if self._is_leader and self._config.report:
+                self._report()
 
     def _set_up(self, data: Source, held_out: Source | None) -> None:
         """Checks come in the order of their cost, and none of them changes the folder."""
@@ -83,7 +89,7 @@ class Job:
         if record:
             identity.check_inputs(record, config, rows)
             identity.check_drafter(record, drafter)
-        prompts = validation_prompts(plan, held_out) if held_out else []
+        self._held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
 
         targets = load_targets(plan)
@@ -99,10 +105,15 @@ class Job:
         processes.use_nccl(plan.drafter_devices[0].type == "cuda" and has_own_gpus())
         state = self._load_state() if record else None
         self._pipeline = Pipeline(plan, targets, state, processes)
-        if prompts and plan.schedule.steps:
-            target = targets[plan.target_devices[0]]
-            self._validator = Validator(plan, target, prompts, self._pipeline.frozen_ends(target))
+        self._target = targets[plan.target_devices[0]]
+        if self._held_out and plan.schedule.steps:
+            _log.info("The target answers %d validation prompts", len(self._held_out))
+            self._validator = self._make_validator(self._held_out)
         processes.gather(None)  # so that no watchdog runs while another process is still loading
+
+    def _make_validator(self, prompts: list[list[int]]) -> Validator:
+        ends = self._pipeline.frozen_ends(self._target)
+        return Validator(self._plan, self._target, prompts, ends)
 
     def _find_checkpoint(self) -> Record | None:
         if not self._config.resume:
@@ -183,10 +194,49 @@ class Job:
     def _export(self, weights: dict[str, Tensor]) -> None:
         if self._is_leader:
             plan = self._plan
+            if plan.steps:  # an earlier start's report would be taken for this drafter's
+                with contextlib.suppress(OSError):
+                    self._folder.report.unlink()
             target, thinking = plan.target.name, plan.config.thinking
             save_drafter(
                 self._folder.drafter, plan.drafter, weights, target, plan.drafter_dtype, thinking
             )
+
+    def _report(self) -> None:
+        """The run is done and its other processes have left, so no failure here may undo it.
+
+        The work has a thread of its own, which can be left behind if it stalls.
+        """
+        folder, ended = self._folder, threading.Event()
+        watchdog = Watchdog(self._config.stall_seconds)
+        remedy = (
+            f"The drafter in {folder.drafter} is whole, and `dflash-reference eval --report FILE` "
+            "makes a report of it."
+        )
+
+        def write() -> None:
+            self._write_report()
+            ended.set()
+
+        _log.info("Making the report")
+        try:
+            with Signals(watchdog.pulse).caught(), watchdog, Crew(ended.set) as crew:
+                crew.start("report", write)
+                wait_until(ended.wait)
+        except Exception as error:
+            _log.warning("No report was made: %s. %s", one_line(error).rstrip("."), remedy)
+        except BaseException as error:
+            error.add_note(remedy)
+            raise
+        else:
+            _log.info("The report is in %s", folder.report)
+
+    def _write_report(self) -> None:
+        prompts = self._held_out or training_prompts(self._plan)
+        about = "held-out prompts" if self._held_out else "prompts from the training data"
+        validator = self._validator or self._make_validator(prompts)
+        trial = validator.trial(self._pipeline.optimizer.master_weights, about)
+        write_run_report(self._folder, self._plan, trial, is_held_out=bool(self._held_out))
 
     def _validate(self, step: int) -> float | None:
         if not (self._validator and self._validator.is_due(step)):

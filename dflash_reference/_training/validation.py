@@ -14,6 +14,7 @@ from torch import Tensor
 from .._data.counts import Counts
 from .._data.sources import Source
 from .._decoding.session import decode_plainly
+from .._decoding.trial import Answer, Trial
 from .._errors import InputError
 from .._model.drafter import Drafter, FrozenEnds
 from .._model.masks import Blocks
@@ -27,7 +28,7 @@ _SLOTS_AT_ONCE = 512
 
 
 class _Answer(NamedTuple):
-    prompt_length: int
+    prompt: list[int]
     tokens: list[int]
     taps: Tensor  # [prompt and answer, taps * hidden], on the host
 
@@ -57,28 +58,33 @@ class Validator:
         self, plan: Plan, target: Target, prompts: list[list[int]], ends: FrozenEnds
     ) -> None:
         self._plan, self._ends = plan, ends
-        _log.info("The target answers %d validation prompts", len(prompts))
+        limit, longest = plan.target.position_limit, plan.config.validation_tokens
         self._answers = []
         with torch.cuda.device(target.device if target.device.type == "cuda" else -1):
             for prompt in prompts:
-                tokens = decode_plainly(target, prompt, plan.config.validation_tokens)
+                beat()
+                room = min(longest, limit - len(prompt)) if limit else longest
+                tokens = decode_plainly(target, prompt, room)
                 ids = torch.tensor(prompt + tokens)
                 taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
-                self._answers.append(_Answer(len(prompt), tokens, taps.to("cpu", ends.head.dtype)))
+                self._answers.append(_Answer(prompt, tokens, taps.to("cpu", ends.head.dtype)))
 
     def is_due(self, step: int) -> bool:
         return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
 
-    @torch.no_grad()
     def acceptance_length(self, weights: dict[str, Tensor]) -> float:
-        """As `eval` counts it."""
+        return self.trial(weights, "held-out prompts").acceptance_length
+
+    @torch.no_grad()
+    def trial(self, weights: dict[str, Tensor], about: str) -> Trial:
+        """What `eval` would find."""
         own = {name: weight.to(self._ends.head) for name, weight in weights.items()}
         drafter = Drafter.with_weights(self._plan.drafter, own)
-        passes = sum(
-            _count_passes(answer.tokens, list(self._drafts(drafter, answer)))
+        answers = [
+            Answer(answer.prompt, _rounds(answer.tokens, list(self._drafts(drafter, answer))))
             for answer in self._answers
-        )
-        return sum(len(answer.tokens) - 1 for answer in self._answers) / passes if passes else 1.0
+        ]
+        return Trial(drafter.config.block_size, about, answers)
 
     def _drafts(self, drafter: Drafter, answer: _Answer) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
@@ -89,16 +95,17 @@ class Validator:
             max(_SLOTS_AT_ONCE // size, 1)
         ):
             beat()
-            blocks = Blocks(answer.prompt_length + places, torch.zeros_like(places), tokens[places])
+            blocks = Blocks(len(answer.prompt) + places, torch.zeros_like(places), tokens[places])
             hidden = drafter(context, blocks, self._ends.embedding)
             yield from self._ends.greedy_tokens(hidden).view(-1, size)[:, 1:].tolist()
 
 
-def _count_passes(tokens: list[int], drafts: list[list[int]]) -> int:
+def _rounds(tokens: list[int], drafts: list[list[int]]) -> list[list[int]]:
     """A pass yields the drafts that are right, up to the first that is not, and one token more."""
-    anchor = passes = 0
-    while anchor < len(tokens) - 1:
-        pairs = zip(drafts[anchor], tokens[anchor + 1 :], strict=False)
+    rounds, done = [tokens[:1]], 1
+    while done < len(tokens):
+        pairs = zip(drafts[done - 1], tokens[done:], strict=False)
         right = [draft == token for draft, token in pairs]
-        anchor, passes = anchor + [*right, False].index(False) + 1, passes + 1
-    return passes
+        rounds.append(tokens[done : done + [*right, False].index(False) + 1])
+        done += len(rounds[-1])
+    return rounds

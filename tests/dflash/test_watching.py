@@ -10,6 +10,7 @@ from dflash_reference import InputError, TrainConfig, _cli, evaluate, generate, 
 from dflash_reference._config_file import read_config_file, write_config_file
 
 from .runs import assert_same_result, resume, train_until
+from .test_report import Page
 from .tiny import counting_rows, read_metrics, write_rows
 
 
@@ -21,12 +22,19 @@ def test_validation_measures_what_eval_does(configure, data):
         for row in counting_rows(3)
     ]
     own = write_rows(data.with_name("own.jsonl"), answers)
-    config = configure(data=own, steps=60, learning_rate=0.01, labels="target")
+    config = configure(data=own, steps=60, learning_rate=0.01, labels="target", report=True)
     drafter = train(dataclasses.replace(config, validation_data=own, **validation))
     lengths = {row["step"]: row["acceptance_length"] for row in read_metrics(config.out)}
     assert [step for step in lengths if lengths[step]] == [25, 50, 60]
-    assert lengths[60] == evaluate(drafter, own, max_new_tokens=16, device="cpu").acceptance_length
+    again = config.out / "eval.html"
+    evaluation = evaluate(drafter, own, max_new_tokens=16, device="cpu", report=again)
+    assert lengths[60] == evaluation.acceptance_length
     assert 1 < lengths[60] < 3.5
+
+    page, evaluated = Page(config.out / "report.html"), Page(again)
+    assert page.figures["Acceptance length"] == f"{lengths[60]:.2f}"
+    assert (page.figures, page.pieces) == (evaluated.figures, evaluated.pieces)
+    assert "flatter" not in page.source
 
 
 def test_validating_does_not_change_what_is_learned(configure, tmp_path):
