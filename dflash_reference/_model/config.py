@@ -1,5 +1,7 @@
 from dataclasses import dataclass, fields
 
+from .rope import Scaling, check_scaling
+
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -22,6 +24,8 @@ class DrafterConfig:
     rope_theta: float
     max_position_embeddings: int
     rms_norm_eps: float = 1e-6
+    rope_scaling: Scaling = ()
+    is_causal: bool | None = None  # within a block, in every layer; None: in sliding layers only
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -36,8 +40,22 @@ class DrafterConfig:
             raise ValueError("target_layer_ids must be layers of the target, before its last")
         if not set(self.layer_types) <= {FULL, SLIDING if self.sliding_window else FULL}:
             raise ValueError(f"layer_types must be {FULL}, or {SLIDING} with a sliding_window")
+        if not isinstance(self.is_causal, bool | None):
+            raise ValueError(f"is_causal cannot be {self.is_causal!r}")
+        if self.rope_theta <= 1:
+            raise ValueError(f"rope_theta cannot be {self.rope_theta!r}")
+        check_scaling(self.rope_scaling)
 
     @property
     def windows(self) -> list[int | None]:
         """Each layer's window; None for a full layer."""
         return [self.sliding_window if kind == SLIDING else None for kind in self.layer_types]
+
+    @property
+    def causal_layers(self) -> list[bool]:
+        """Whether each layer hides a block's later slots from its earlier ones."""
+        return [is_layer_causal(window, self.is_causal) for window in self.windows]
+
+
+def is_layer_causal(window: int | None, is_causal: bool | None) -> bool:
+    return window is not None if is_causal is None else is_causal

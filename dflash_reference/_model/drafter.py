@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import DrafterConfig
-from .layers import KeysValues, Layer, Rotation, append_rows, rotation_at
+from .layers import KeysValues, Layer, append_rows, rotation_at
 from .masks import Blocks, dense_mask, tiled_mask, visible_keys
+from .rope import Rotation
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ class Drafter(nn.Module):
     def layer_masks(self, blocks: Blocks, length: int, tiled: bool) -> list[Any]:
         """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
         build = tiled_mask if tiled else dense_mask
+        size, is_causal = self.config.block_size, self.config.is_causal
         by_window = {
-            window: build(visible_keys(blocks, self.config.block_size, length, window), length)
+            window: build(visible_keys(blocks, size, length, window, is_causal), length)
             for window in set(self.config.windows)
         }
         return [by_window[window] for window in self.config.windows]

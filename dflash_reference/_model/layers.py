@@ -13,8 +13,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .config import DrafterConfig
 from .products import Projection
+from .rope import Rotation, rotation_of
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [rows, head_dim / 2]
 KeysValues = tuple[Tensor, Tensor]  # each [key heads, rows, head_dim]
 Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 
@@ -28,9 +28,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) 
 
 
 def rotation_at(positions: Tensor, config: DrafterConfig) -> Rotation:
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-    angles = positions[:, None].float() * (1.0 / config.rope_theta**exponents)
-    return angles.cos(), angles.sin()
+    return rotation_of(positions, config.head_dim, config.rope_theta, config.rope_scaling)
 
 
 def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from .config import is_layer_causal
+
 TILE = 128
 
 
@@ -33,19 +35,21 @@ class Visible(NamedTuple):
 
 
 def visible_keys(
-    blocks: Blocks, block_size: int, context_length: int, window: int | None
+    blocks: Blocks,
+    block_size: int,
+    context_length: int,
+    window: int | None,
+    is_causal: bool | None = None,
 ) -> Visible:
     row = torch.arange(len(blocks.anchors) * block_size, device=blocks.anchors.device)
     block, slot = row // block_size, row % block_size
     anchor, oldest = blocks.anchors[block], blocks.document_starts[block]
     block_start = context_length + row - slot
-    # The context ends before the anchor: when decoding, the target has not run on it yet.
-    if window is None:
-        runs = oldest, anchor, block_start, block_start + block_size
-    else:
+    block_end = block_start + (slot + 1 if is_layer_causal(window, is_causal) else block_size)
+    if window is not None:
         oldest = oldest.maximum(anchor + slot - window + 1)
-        runs = oldest, anchor, block_start, block_start + slot + 1
-    return Visible(*(run.int() for run in runs))
+    # The context ends before the anchor: when decoding, the target has not run on it yet.
+    return Visible(*(run.int() for run in (oldest, anchor, block_start, block_end)))
 
 
 def mask_function(visible: Visible) -> Callable[..., Tensor]:

@@ -13,7 +13,8 @@ def in_documents_of(length, anchors):
     return Blocks(anchors, anchors - anchors % length, anchors)
 
 
-def by_the_definition(anchors, size, length, window, document_length):
+def by_the_definition(anchors, size, length, window, is_causal, document_length):
+    is_causal = window is not None if is_causal is None else is_causal
     mask = torch.zeros(len(anchors) * size, length + len(anchors) * size, dtype=torch.bool)
     for block, anchor in enumerate(anchors):
         for slot in range(size):
@@ -21,7 +22,7 @@ def by_the_definition(anchors, size, length, window, document_length):
             for position in range(anchor - anchor % document_length, anchor):
                 row[position] = window is None or anchor + slot - position < window
             for other in range(size):
-                row[length + block * size + other] = window is None or other <= slot
+                row[length + block * size + other] = not is_causal or other <= slot
     return mask
 
 
@@ -29,12 +30,15 @@ def by_the_definition(anchors, size, length, window, document_length):
     anchors=st.lists(st.integers(0, 19), min_size=1, max_size=5),
     size=st.integers(2, 6),
     window=st.none() | st.integers(6, 24),
+    is_causal=st.none() | st.booleans(),
     document_length=st.sampled_from([7, 20]),
 )
-def test_dense_mask_follows_the_definition(anchors, size, window, document_length):
+def test_dense_mask_follows_the_definition(anchors, size, window, is_causal, document_length):
     blocks = in_documents_of(document_length, torch.tensor(anchors))
-    mask = dense_mask(visible_keys(blocks, size, 20, window), 20)
-    assert torch.equal(mask, by_the_definition(anchors, size, 20, window, document_length))
+    mask = dense_mask(visible_keys(blocks, size, 20, window, is_causal), 20)
+    assert torch.equal(
+        mask, by_the_definition(anchors, size, 20, window, is_causal, document_length)
+    )
     assert mask.any(dim=1).all()
 
 
@@ -48,12 +52,14 @@ def listed(counts, indices):
     seed=st.integers(0, 99),
     size=st.sampled_from([4, 6, 32]),
     window=st.none() | st.integers(32, 700),
+    is_causal=st.none() | st.booleans(),
     document_length=st.integers(50, 800),
 )
-def test_tiles_lose_no_pair_and_full_tiles_add_none(seed, size, window, document_length):
+def test_tiles_lose_no_pair_and_full_tiles_add_none(seed, size, window, is_causal, document_length):
     length = 6 * TILE
     anchors = torch.randint(length, (64,), generator=torch.Generator().manual_seed(seed)).sort()[0]
-    visible = visible_keys(in_documents_of(document_length, anchors), size, length, window)
+    blocks = in_documents_of(document_length, anchors)
+    visible = visible_keys(blocks, size, length, window, is_causal)
     mask, dense = tiled_mask(visible, length), dense_mask(visible, length)
     tiles = dense.view(len(dense) // TILE, TILE, -1, TILE).transpose(1, 2).flatten(2)
     partial = listed(mask.kv_num_blocks, mask.kv_indices)
