@@ -5,13 +5,23 @@ TORCH ?= torch==2.13.0
 
 RELEASES ?= 2.11 2.12 2.13 2.14 2.15 2.16
 
-.PHONY: demo test test-releases lint
+.PHONY: demo test test-peers test-releases lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python -m dflash_reference demo $(ARGS)
 
-test: $(VENV)/.installed
+test: $(VENV)/.dflash
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+# Our exports in every peer that runs on a CPU. In a venv beside $(VENV), since speculators needs
+# an older transformers. Of its many dependencies, only those that its import needs are installed.
+test-peers:
+	$(MAKE) $(VENV)-peers/.dflash VENV=$(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install --quiet 'transformers==5.17.*' \
+		aiohttp httpx loguru openai psutil pydantic-settings
+	$(VENV)-peers/bin/python -m pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	$(VENV)-peers/bin/python -c 'import speculators'  # or its tests would only be skipped
+	$(VENV)-peers/bin/python -m pytest tests/dflash/test_peers.py $(ARGS)
 
 # One venv for each release, beside $(VENV). A failure does not stop the later ones.
 test-releases:
@@ -30,4 +40,9 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install '$(TORCH)'
 	$(VENV)/bin/python -m pip install --editable '.[train,test]'
+	touch $@
+
+# z-lab's package, which the tests load our drafters with. Its pins would replace our releases.
+$(VENV)/.dflash: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps dflash==0.1.0
 	touch $@

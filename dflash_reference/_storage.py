@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 from ._runtime.pulse import beat
 
 UNFINISHED = ".partial"
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _BYTES_BETWEEN_SYNCS = 2**30
 
 
@@ -41,6 +42,19 @@ def new_folder(folder: Path) -> Iterator[Path]:
     _sync(folder.parent)
 
 
+@contextlib.contextmanager
+def added_folder(folder: Path) -> Iterator[Path]:
+    """As `new_folder`, but among a user's own files: it removes nothing that was there."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.parent) as scratch:
+        partial = Path(scratch, folder.name)  # the scratch folder itself is for its owner alone
+        partial.mkdir()
+        yield partial
+        _sync(partial)
+        partial.rename(folder)  # fails if a file has appeared there meanwhile
+    _sync(folder.parent)
+
+
 def remove_folder(folder: Path) -> None:
     """Rename it first, so that half of it is never taken for the whole."""
     aside = folder.with_name(f"{folder.name}.old{UNFINISHED}")
@@ -52,6 +66,10 @@ def remove_folder(folder: Path) -> None:
 
 def write_json(path: Path, document: object) -> None:
     _write(path, [json.dumps(document, indent=2).encode() + b"\n"])
+
+
+def write_text(path: Path, text: str) -> None:
+    _write(path, [text.encode(errors="surrogateescape")])  # it may quote a path that is not UTF-8
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, HostTensor]) -> int:

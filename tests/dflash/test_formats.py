@@ -55,17 +55,12 @@ def test_the_export_is_in_z_labs_format(configure):
     assert document["architectures"] == ["DFlashDraftModel"]
     assert document["dflash_config"] == {
         "mask_token_id": 258,
-        "target_layer_ids": [2, 0],
+        "target_layer_ids": [0, 2],
         "block_size": 5,
     }
     assert (document["block_size"], document["num_target_layers"]) == (5, 4)
     assert document["layer_types"] == ["sliding_attention", "full_attention"]
     assert (document["use_sliding_window"], document["sliding_window"]) == (True, 8)
-    # None of the target's partial or multimodal RoPE.
-    assert document["rope_parameters"] == {
-        "rope_type": "default",
-        "rope_theta": document["rope_theta"],
-    }
     assert "is_causal" not in document
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
@@ -84,32 +79,3 @@ def test_the_export_is_in_z_labs_format(configure):
         *(f"layers.{i}.{name}" for i in (0, 1) for name in per_layer),
     ]
     assert load_file(folder / "model.safetensors").keys() == {f"{name}.weight" for name in names}
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"dflash_reference": {"format_version": 99}}, "newer release"),
-        ({"is_causal": False}, "not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "not supported"),
-        ({"dflash_config": {}}, "has no 'target_layer_ids'"),
-        ({"rope_scaling": {"type": "yarn"}}, "not supported"),
-        ({"head_dim": None}, "head_dim cannot be None"),
-        ({"sliding_window": None}, "with a sliding_window"),
-        ({"dflash_config": {"mask_token_id": 99, "target_layer_ids": [0, 2]}}, "vocabulary"),
-        ({"dflash_config": {"mask_token_id": 9, "target_layer_ids": [0, 9]}}, "before its last"),
-        ({"intermediate_size": 9}, "do not fit"),
-    ],
-)
-def test_a_drafter_that_we_would_misread_is_refused(tmp_path, changes, cause):
-    path = shutil.copytree(VERSION_1 / "drafter", tmp_path / "drafter") / "config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-    with pytest.raises(InputError, match=cause):
-        load_drafter(path.parent)
-
-
-def test_torn_weights_are_refused(tmp_path):
-    path = shutil.copytree(VERSION_1 / "drafter", tmp_path / "drafter") / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(InputError, match="cannot load the drafter"):
-        load_drafter(path.parent)

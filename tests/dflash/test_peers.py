@@ -1,0 +1,138 @@
+"""Our exports in other projects' loaders and forward passes. `make test-peers` installs them all.
+
+Each peer taps the target by itself, so a wrong layer id shows too.
+"""
+
+import pytest
+import torch
+import transformers
+
+from dflash_reference._export_command import export
+from dflash_reference._model.config import SLIDING
+from dflash_reference._target import TargetInfo
+
+from .drafters import ALL_FULL, ROPES, saved_drafter
+
+PROMPT = torch.arange(40, 49)  # already past the window, 6
+NEW_TOKENS = 16
+
+
+@pytest.fixture(scope="module")
+def target(target_folder):
+    return TargetInfo(target_folder("qwen3")).load(torch.device("cpu"), torch.float32)
+
+
+@torch.no_grad()
+def our_logits(drafter, target, ids, anchor):
+    taps, _ = target.hidden_states(ids[:anchor], drafter.config.target_layer_ids)
+    hidden = drafter.draft(drafter.extend_cache([], taps), int(ids[anchor]), target.ends.embedding)
+    return target.ends.logits(hidden)
+
+
+def loaded_whole(model_class, folder, **options):
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values())
+    return model
+
+
+def record_blocks(model):
+    """Each pass's anchor position and output."""
+    blocks = []
+
+    def record(_model, _args, kwargs, output):
+        hidden = getattr(output, "last_hidden_state", output)[0]
+        blocks.append((int(kwargs["position_ids"][0, -len(hidden)]), hidden))
+
+    model.register_forward_hook(record, with_kwargs=True)
+    return blocks
+
+
+def assert_same_blocks(blocks, drafter, target, ids):
+    whole = [(anchor, hidden) for anchor, hidden in blocks if len(hidden) == 4]  # the last is cut
+    assert len(whole) >= NEW_TOKENS // 4 - 1
+    for anchor, hidden in whole:
+        theirs, ours = target.ends.logits(hidden), our_logits(drafter, target, ids, anchor)
+        torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
+        assert torch.equal(theirs.argmax(-1), ours.argmax(-1))
+
+
+def by_name(variants):
+    return pytest.mark.parametrize("changes", variants.values(), ids=variants.keys())
+
+
+@by_name(
+    {
+        **ROPES,
+        "full": ALL_FULL,
+        "causal": {"is_causal": True},
+        "bidirectional": {"is_causal": False},
+        "falling-taps": {"target_layer_ids": (2, 0, 1)},
+    }
+)
+def test_z_labs_dflash_decodes_with_our_logits(target, tmp_path, changes):
+    dflash = pytest.importorskip("dflash", reason="needs z-lab's dflash: make test installs it")
+    drafter = saved_drafter(tmp_path / "drafter", **changes)
+    theirs = loaded_whole(dflash.DFlashDraftModel, tmp_path / "drafter")
+    blocks = record_blocks(theirs)
+    ids = theirs.spec_generate(target.model, PROMPT[None], NEW_TOKENS, stop_token_ids=None)[0]
+    assert_same_blocks(blocks, drafter, target, ids)
+
+
+@by_name(
+    {
+        "full": ALL_FULL,
+        "yarn": {**ALL_FULL, **ROPES["yarn"], "target_layer_ids": (2, 0, 1)},
+        "bidirectional": {"is_causal": False},
+    }
+)
+def test_transformers_generates_with_our_drafts(target, tmp_path, changes):
+    drafter = saved_drafter(tmp_path / "drafter", target.info.name, **changes)
+    folder = export(tmp_path / "drafter", tmp_path / "out", format="transformers")
+    theirs = loaded_whole(transformers.AutoModel, folder)
+    blocks = record_blocks(theirs)
+    inputs = {"input_ids": PROMPT[None], "attention_mask": torch.ones_like(PROMPT[None])}
+    greedy = {**inputs, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    ids = target.model.generate(**greedy, assistant_model=theirs, speculation_type="dflash")
+    assert_same_blocks(blocks, drafter, target, ids[0])
+    assert torch.equal(ids, target.model.generate(**greedy))
+
+
+@by_name(
+    {
+        "full": ALL_FULL,
+        "yarn": {**ALL_FULL, **ROPES["yarn"], "target_layer_ids": (2, 0, 1)},
+        "sliding": {"layer_types": (SLIDING, SLIDING), "sliding_window": 12},
+        "bidirectional": {"is_causal": False, "sliding_window": 12},
+    }
+)
+def test_speculators_gives_our_logits(target, tmp_path, changes):
+    speculators = pytest.importorskip("speculators", reason="needs speculators: make test-peers")
+    drafter = saved_drafter(tmp_path / "drafter", target.info.name, **changes)
+    folder = export(tmp_path / "drafter", tmp_path / "out", format="speculators")
+    config = speculators.SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "sdpa"  # its default would compile
+    theirs = speculators.SpeculatorModel.from_pretrained(folder, config=config)
+    assert theirs.config.speculators_config.verifier.architectures == ["Qwen3ForCausalLM"]
+    # Its loader cannot give a report. It takes these four from the target.
+    borrowed = {"embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm"}
+    assert theirs.state_dict().keys() - drafter.state_dict().keys() == {
+        f"{name}.weight" for name in borrowed
+    }
+
+    # It has a training pass only, whose window is wider than in serving: stay inside ours.
+    anchors = [1, 5, 8] if drafter.config.sliding_window else [1, 8, 25]
+    ids, outputs = torch.arange(40, 70), []
+    theirs.lm_head.register_forward_hook(lambda _head, _args, logits: outputs.append(logits[0]))
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        states = target.model(ids[None], output_hidden_states=True).hidden_states
+        theirs(
+            hidden_states=torch.cat([states[index] for index in theirs.target_layer_ids], -1),
+            input_ids=ids[None],
+            loss_mask=torch.isin(torch.arange(len(ids)), torch.tensor(anchors))[None],
+            verifier_last_hidden_states=states[-1],
+            document_ids=torch.zeros_like(ids[None]),
+            loss_config=speculators.losses.resolve_loss_config("ce", "eager"),
+            max_anchors=len(anchors),
+        )
+    ours = torch.cat([our_logits(drafter, target, ids, anchor) for anchor in anchors])
+    torch.testing.assert_close(outputs[0], ours, atol=1e-4, rtol=0)
