@@ -11,10 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LEAST_SPAN = 512
+_LEAST_CAPACITY = 1024
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 Output = TypeVar("Output")
+
+
+class Runs(NamedTuple):
+    """Each row's place in the cache, and the half-open run of keys that it sees. All are [rows]."""
+
+    positions: Tensor
+    first: Tensor
+    end: Tensor
 
 
 class _Recording(NamedTuple):
@@ -24,64 +32,74 @@ class _Recording(NamedTuple):
 
 
 class FixedCache(Generic[Output]):
-    """Rows past the caller's length hold leftovers, which it must mask. So a rollback is free."""
+    """Past the caller's length are leftovers that no run includes. So a rollback is free."""
 
-    def __init__(self, layers: int, heads: int, head_dim: int, like: Tensor, graphs: bool) -> None:
-        self._rows = like.new_zeros(layers, 2, heads, 0, head_dim)
-        self.replays = graphs and like.is_cuda
-        self._recordings: dict[tuple[int, int], _Recording] = {}
+    def __init__(self, layers: int, heads: int, head_dim: int, like: Tensor, replays: bool) -> None:
+        self.rows = like.new_zeros(layers, 2, heads, 0, head_dim)  # keys, then values
+        self._replays, self._used = replays, 0
+        self._recordings: dict[int, _Recording] = {}
 
-    def rows(self, count: int) -> Tensor:
-        """The first `count`, as [layers, keys and values, heads, count, head_dim]."""
-        if (missing := _span(count) - self._rows.shape[3]) > 0:
+    def reserve(self, count: int) -> None:
+        """The next step uses the first `count` rows."""
+        self._used, capacity = count, self.rows.shape[3]
+        if count > capacity:
             self._recordings.clear()
-            self._rows = F.pad(self._rows, (0, 0, 0, missing))
-        return self._rows[:, :, :, :count]
+            wanted = max(count + count // 2, _LEAST_CAPACITY)
+            self.rows = F.pad(self.rows, (0, 0, 0, wanted - capacity))
 
-    def run(self, step: Callable[..., Output], count: int, *inputs: Tensor) -> Output:
-        """Call `step` with at least `count` rows, and `inputs`. Its output lasts until the next."""
-        if not self.replays:
-            return step(self.rows(count), *inputs)
-        key = _span(count), len(inputs[0])
-        if key not in self._recordings:
-            self._recordings[key] = _record(step, self.rows(_span(count)), inputs)
-        graph, fixed_inputs, output = self._recordings[key]
-        for fixed, given in zip(fixed_inputs, inputs, strict=True):
-            fixed.copy_(given)
-        graph.replay()
-        return output  # type: ignore[return-value]
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float
+    ) -> Tensor:
+        """Store the keys and values. From [1, heads, rows, head_dim] to [rows, heads, head_dim]."""
+        own = self.rows[layer].index_copy_(2, runs.positions, torch.cat([key, value]))
+        if not self._replays:
+            return attend_to_runs(query[0], own[:, :, : self._used], runs.first, runs.end, scale)
+        from .split_attention import split_attention
+
+        return split_attention(query[0], own, runs.first, runs.end, scale)
+
+    def run(self, step: Callable[..., Output], size: int, rows: Tensor, *numbers: int) -> Output:
+        """Call `step` with up to `size` rows, and each number as a tensor of shape [1].
+
+        A replay has leftovers after the given rows, and its output lasts until the next.
+        """
+        recording = self._recordings.get(size)
+        if recording is None:
+            tensors = [torch.full((1,), number, device=rows.device) for number in numbers]
+            if not self._replays:
+                return step(rows, *tensors)
+            padded = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
+            recording = self._recordings[size] = _record(step, [padded, *tensors])
+        recording.inputs[0][: len(rows)] = rows
+        for fixed, number in zip(recording.inputs[1:], numbers, strict=True):
+            fixed.fill_(number)
+        recording.graph.replay()
+        return recording.output  # type: ignore[return-value]
 
 
-def attend_in_groups(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None = None
+def attend_to_runs(
+    query: Tensor, cache: Tensor, first: Tensor, end: Tensor, scale: float
 ) -> Tensor:
-    """Attention over [1, heads, rows, head_dim], which is causal if there is no mask.
-
-    Key heads act as the batch: with a mask, `enable_gqa` may rule the fused kernels out.
-    """
-    groups = query[0].unflatten(0, (key.shape[1], -1))
-    key, value = (each[0, :, None].expand(-1, groups.shape[1], -1, -1) for each in (key, value))
+    """`query` is [heads, rows, head_dim], and `cache` [2, key heads, keys, head_dim]."""
+    keys = torch.arange(cache.shape[2], device=cache.device)
+    sees = (keys >= first[:, None]) & (keys < end[:, None])
     mixed = F.scaled_dot_product_attention(
-        groups, key, value, mask, is_causal=mask is None, scale=scale
+        query[None], cache[:1], cache[1:], sees, scale=scale, enable_gqa=True
     )
-    return mixed.permute(2, 0, 1, 3).flatten(1, 2).transpose(0, 1)[None]
+    return mixed[0].transpose(0, 1)
 
 
-def _span(count: int) -> int:
-    return max(1 << (count - 1).bit_length(), _LEAST_SPAN)
-
-
-def _record(step: Callable[..., object], rows: Tensor, inputs: tuple[Tensor, ...]) -> _Recording:
-    """Unlike `torch.cuda.graph`, this leaves other threads' work on the device alone."""
-    inputs_copy, graph = list(map(torch.clone, inputs)), torch.cuda.CUDAGraph()
-    caller, stream = torch.cuda.current_stream(rows.device), torch.cuda.Stream(rows.device)
+def _record(step: Callable[..., object], inputs: list[Tensor]) -> _Recording:
+    """Unlike `torch.cuda.graph`, this does not wait for other threads' work on the device."""
+    device, graph = inputs[0].device, torch.cuda.CUDAGraph()
+    caller, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
     stream.wait_stream(caller)
     with _CAPTURING, torch.cuda.stream(stream):
-        step(rows, *inputs_copy)  # libraries set themselves up on a first call
+        step(*inputs)  # libraries set themselves up on a first call
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            output = step(rows, *inputs_copy)
+            output = step(*inputs)
         finally:
             graph.capture_end()
-    caller.wait_stream(stream)
-    return _Recording(graph, inputs_copy, output)
+        caller.wait_stream(stream)
+    return _Recording(graph, inputs, output)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from .._target import Pass, Target
-from .fixed_cache import FixedCache, attend_in_groups
+from .fixed_cache import FixedCache, Runs
 
 _ATTENTION = "over_fixed_cache"
 
@@ -22,54 +22,56 @@ class FixedSession:
         self._target, self._taps, self._block_size = target.twin(), taps, block_size
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         self._target.model.set_attn_implementation(_ATTENTION)
-        config, attention = target.info.config, target.layers[0].self_attn
+        for module in self._target.model.modules():
+            if type(module).__name__.endswith("RMSNorm"):  # one kernel in place of seven
+                module.forward = functools.partial(
+                    F.rms_norm,
+                    normalized_shape=module.weight.shape,
+                    weight=module.weight,
+                    eps=module.variance_epsilon,
+                )
         self._cache: FixedCache[Pass] = FixedCache(
-            config.num_hidden_layers,
-            config.num_key_value_heads,
-            attention.head_dim,
+            len(target.layers),
+            target.info.config.num_key_value_heads,
+            target.layers[0].self_attn.head_dim,
             target.ends.embedding,
-            graphs=True,
+            replays=target.device.type == "cuda",
         )
         self._length = 0
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
         self._length, ids = len(prompt), torch.tensor(prompt, device=self._target.device)
-        positions = torch.arange(len(ids), device=ids.device)
-        return self._forward(with_taps, self._cache.rows(len(ids)), ids, positions, is_prompt=True)
+        self._cache.reserve(len(prompt))
+        return self._forward(ids, 0, with_taps=with_taps, last_only=True)
 
     def step(self, token: int) -> Tensor:
-        logits = self._run(torch.full((1,), token, device=self._target.device), False).logits
+        logits = self._run(torch.full((1,), token, device=self._target.device), 1).logits
         self.keep(1)
         return logits
 
     def verify(self, block: Tensor) -> Pass:
-        # An answer's last block may be short, and is not worth a graph of its own.
-        logits, taps = self._run(F.pad(block, (0, self._block_size - len(block))), True)
+        logits, taps = self._run(block, self._block_size)
         return Pass(logits[: len(block)], taps[: len(block)])
 
     def keep(self, count: int) -> None:
         self._length += count
 
-    def _run(self, ids: Tensor, with_taps: bool) -> Pass:
-        end = self._length + len(ids)
-        positions = torch.arange(self._length, end, device=ids.device)
-        return self._cache.run(functools.partial(self._forward, with_taps), end, ids, positions)
+    def _run(self, ids: Tensor, size: int) -> Pass:
+        self._cache.reserve(self._length + size)
+        forward = functools.partial(self._forward, with_taps=size > 1, last_only=False)
+        return self._cache.run(forward, size, ids, self._length)
 
-    def _forward(
-        self, with_taps: bool, rows: Tensor, ids: Tensor, positions: Tensor, is_prompt: bool = False
-    ) -> Pass:
-        bias = None
-        if not is_prompt:
-            is_later = torch.arange(rows.shape[3], device=ids.device) > positions[:, None]
-            bias = rows.new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
+    def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, last_only: bool) -> Pass:
+        positions = start + torch.arange(len(ids), device=ids.device)
         result, _ = self._target.advance(
             ids,
             None,
             self._taps if with_taps else (),
-            last_only=is_prompt,
+            last_only=last_only,
             use_cache=False,
             position_ids=positions[None],
-            fixed_cache=(rows, positions, bias),
+            fixed_cache=self._cache,
+            runs=Runs(positions, torch.zeros_like(positions), positions + 1),
         )
         return result
 
@@ -82,10 +84,8 @@ def _attend(
     _mask: None,
     *,
     scaling: float,
-    fixed_cache: tuple[Tensor, Tensor, Tensor | None],
+    fixed_cache: FixedCache[Pass],
+    runs: Runs,
     **_others: object,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
-    rows, positions, bias = fixed_cache
-    own = rows[module.layer_idx].index_copy_(2, positions, torch.cat([key, value]))
-    return attend_in_groups(query, own[:1], own[1:], bias, scaling).transpose(1, 2), None
+    return fixed_cache.attend(module.layer_idx, query, key, value, runs, scaling)[None], None

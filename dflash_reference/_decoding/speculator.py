@@ -1,9 +1,10 @@
 """Decoding with the drafter, and without."""
 
+import importlib.util
 import logging
 from collections.abc import Iterator
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._model.drafter import Drafter
@@ -25,8 +26,9 @@ class Speculator:
         self.target, self.block_size = target, drafter.config.block_size
         self.chooser = chooser or Greedy()
         self._ends, self._stop_tokens = target.ends, target.stop_tokens
-        self._drafting = Drafting(drafter, self._ends.embedding, graphs)
-        self._session = _session_for(target, drafter, graphs)
+        replays = graphs and target.device.type == "cuda" and _has_triton()
+        self._drafting = Drafting(drafter, self._ends.embedding, replays)
+        self._session = _session_for(target, drafter, replays)
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
@@ -40,14 +42,13 @@ class Speculator:
             if stops or not remaining:
                 return
             # Only `judge` waits for the device.
-            anchor = torch.full((1,), tokens[-1], device=self.target.device)
-            drafts = self._propose(taps, anchor).first(remaining - 1)
-            logits, taps = self._session.verify(torch.cat([anchor, drafts.tokens]))
+            drafts = self._propose(taps, tokens[-1]).first(remaining - 1)
+            logits, taps = self._session.verify(F.pad(drafts.tokens, (1, 0), value=tokens[-1]))
             tokens = self.chooser.judge(logits, drafts)
             self._session.keep(len(tokens))
             taps = taps[: len(tokens)]
 
-    def _propose(self, taps: Tensor, anchor: Tensor) -> Drafts:
+    def _propose(self, taps: Tensor, anchor: int) -> Drafts:
         return self.chooser.propose(self._drafting.draft(taps, anchor), self._ends)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
@@ -71,9 +72,15 @@ class Speculator:
             yield text[sent:]
 
 
-def _session_for(target: Target, drafter: Drafter, graphs: bool) -> Session:
+def _has_triton() -> bool:
+    if not (found := importlib.util.find_spec("triton") is not None):
+        _log.warning("Decoding is several times slower without Triton: pip install triton.")
+    return found
+
+
+def _session_for(target: Target, drafter: Drafter, replays: bool) -> Session:
     taps = drafter.config.target_layer_ids
-    if graphs and target.device.type == "cuda":
+    if replays:
         if target.info.can_replay:
             return FixedSession(target, taps, drafter.config.block_size)
         _log.warning(

@@ -12,7 +12,7 @@ from dflash_reference._decoding.fixed_session import FixedSession
 from dflash_reference._decoding.speculator import Speculator
 from dflash_reference._target import TargetInfo
 
-from .tiny import TARGETS, fill_blocks, make_drafter
+from .tiny import TARGETS, distance, fill_blocks, make_drafter
 
 PROMPT = list(range(40, 52))
 MISTAKES = [0, 2, None, 1, 0]
@@ -36,7 +36,7 @@ class Scripted(Speculator):
         self.blocks[position] = block
         right = self.expected[position + 1 : position + 4]
         drafts = [(token + 1) % 256 if at == wrong else token for at, token in enumerate(right)]
-        return Drafts(torch.tensor(drafts, device=anchor.device))
+        return Drafts(torch.tensor(drafts, device=taps.device))
 
 
 def load(folder, device="cpu"):
@@ -77,7 +77,7 @@ def test_a_rollback_costs_a_hybrid_target_few_extra_passes(target_folder):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
-    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind)), MISTAKES)
     assert speculator.target.info.can_replay
     speculator._session = FixedSession(speculator.target, [0], block_size=4)
@@ -88,7 +88,7 @@ def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe"])
 def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
-    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind), "cuda"), MISTAKES)
     assert_exact(speculator)
     assert_exact(speculator)
@@ -98,8 +98,34 @@ def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "rows", "width", "dtype"),
+    [
+        ((32, 8), 16, 128, torch.bfloat16),
+        ((9, 3), 1, 64, torch.bfloat16),
+        ((7, 1), 33, 80, torch.float32),
+        ((4, 4), 700, 256, torch.float32),
+    ],
+)
+def test_split_attention_equals_sdpa(heads, rows, width, dtype):
+    from dflash_reference._decoding.split_attention import split_attention
+
+    torch.manual_seed(0)
+    query = 3 * torch.randn(rows, heads[0], width, device="cuda", dtype=dtype).transpose(0, 1)
+    cache = torch.randn(2, heads[1], 3000, width, device="cuda", dtype=dtype)
+    for start, window in [(0, 9999), (2200, 9999), (2200, 70)]:
+        end = start + 1 + torch.arange(rows, device="cuda")
+        runs = (end - window).clamp(min=0), end, width**-0.5
+        expected = fixed_cache.attend_to_runs(query.double(), cache.double(), *runs)
+        poisoned = cache.clone()
+        poisoned[:, :, start + rows :] = torch.nan
+        found = split_attention(query, poisoned, *runs)
+        assert distance(found, expected) < (1e-5 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.gpu
 def test_threads_record_and_replay_beside_each_other(target_folder, monkeypatch):
-    monkeypatch.setattr(fixed_cache, "_LEAST_SPAN", 16)
+    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
     speculators = [Scripted(load(target_folder("qwen3"), "cuda"), MISTAKES) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(assert_exact, speculators))
