@@ -17,7 +17,7 @@ test: $(VENV)/.dflash
 # an older transformers. Of its many dependencies, only those that its import needs are installed.
 test-peers:
 	$(MAKE) $(VENV)-peers/.dflash VENV=$(VENV)-peers
-	$(VENV)-peers/bin/python -m pip install --quiet 'transformers==5.17.*' \
+	$(VENV)-peers/bin/python -m pip install --quiet --no-warn-conflicts 'transformers==5.17.*' \
 		aiohttp httpx loguru openai psutil pydantic-settings
 	$(VENV)-peers/bin/python -m pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	$(VENV)-peers/bin/python -c 'import speculators'  # or its tests would only be skipped
