@@ -6,6 +6,7 @@ Only the names listed here are public. Importing this package does not import to
 from ._api import evaluate, generate, train
 from ._config import TrainConfig
 from ._errors import InputError
+from ._export_command import export
 from ._metrics import Evaluation, StepMetrics
 from ._regenerate.api import regenerate
 from ._regenerate.ledger import Regeneration
@@ -17,6 +18,7 @@ __all__ = [
     "StepMetrics",
     "TrainConfig",
     "evaluate",
+    "export",
     "generate",
     "regenerate",
     "train",

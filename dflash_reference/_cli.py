@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import _export_command as exporting
 from ._api import evaluate, generate, train
 from ._config import DTYPES, check_setting
 from ._data.sources import Source, sources_of
@@ -28,8 +29,8 @@ from ._runtime.watchdog import stacks_if_frozen
 _DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPTS = Path(__file__).with_name("demo_prompts.jsonl")
 _TRAIN_EXTRA = {
-    *("anyio", "datasets", "httpx2", "jinja2", "numpy", "pyarrow", "rich", "safetensors"),
-    "transformers",
+    *("anyio", "datasets", "httpx2", "huggingface_hub", "jinja2", "numpy", "pyarrow", "rich"),
+    *("safetensors", "transformers"),
 }
 _PROMPT_SETTINGS = ("subset", "messages_column", "prompt_column", "text_column")
 _DATA_SETTINGS = (
@@ -79,10 +80,10 @@ def _parser() -> argparse.ArgumentParser:
 
     generating = command("generate", _generate, "answer a prompt by speculative decoding")
     generating.add_argument("prompt")
-    _add_decoding_flags(generating, max_new_tokens=256)
+    _add_decoding_flags(generating, max_new_tokens=256, seed=None)
 
     evaluating = command("eval", _eval, "compare speculative and plain decoding")
-    _add_decoding_flags(evaluating, max_new_tokens=64)
+    _add_decoding_flags(evaluating, max_new_tokens=64, seed=0)
     evaluating.add_argument(
         "--data",
         required=True,
@@ -95,14 +96,19 @@ def _parser() -> argparse.ArgumentParser:
     add_setting_flags(evaluating, _PROMPT_SETTINGS)
     evaluating.add_argument("--limit", type=int, metavar="N", help="use the first N prompts only")
     evaluating.add_argument("--json", dest="as_json", action="store_true", help="print JSON alone")
+    evaluating.add_argument("--report", metavar="FILE", help="write an HTML report there")
+
+    exporting.add_flags(command("export", _export, "write a drafter in another reader's format"))
 
     command("doctor", _doctor, "check the GPUs and the kernels that hybrid targets need")
     return parser
 
 
-def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def _add_decoding_flags(
+    parser: argparse.ArgumentParser, max_new_tokens: int, seed: int | None
+) -> None:
     add = parser.add_argument
-    add("--drafter", required=True, help="a drafter's folder, such as runs/demo/drafter")
+    add("--drafter", required=True, help="a drafter's folder or hub name")
     add(
         "--max-new-tokens",
         type=int,
@@ -114,6 +120,16 @@ def _add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
     add("--thinking", action=argparse.BooleanOptionalAction, help="default: as in training")
+    add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
+    add("--top-p", type=float, metavar="X", help="sample from this share of the probability")
+    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")
+    add("--seed", type=int, default=seed, metavar="N", help="fixes what is sampled")
+    add(
+        "--cuda-graphs",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="replay decoding steps on a GPU (default: on)",
+    )
     add_setting_flags(parser, ["trust_remote_code"])
 
 
@@ -181,6 +197,12 @@ def _eval(as_json: bool, **settings: Any) -> None:
     with ProgressDisplay("prompt") as display:
         evaluation = evaluate(**settings, on_prompt=display.count)
     _print_evaluation(evaluation)
+    if settings["report"]:
+        print(f"The report is in {settings['report']}")
+
+
+def _export(**settings: Any) -> None:
+    print(f"The drafter is in {exporting.export(**settings)}. Its README.md says how to serve it.")
 
 
 def _doctor() -> int:
@@ -193,10 +215,9 @@ def _doctor() -> int:
 
 def _print_evaluation(result: Evaluation) -> None:
     print(f"acceptance_length  {result.acceptance_length:.2f}  tokens per verification pass")
-    print(f"speedup            {result.speedup:.2f}  times plain greedy decoding")
-    print(
-        f"identical          {result.identical:.2f}  of {result.prompts} outputs equal plain greedy"
-    )
+    print(f"speedup            {result.speedup:.2f}  times plain decoding")
+    if (share := result.identical) is not None:
+        print(f"identical          {share:.2f}  of {result.prompts} outputs equal plain greedy")
 
 
 def _print_with_notes(message: str, error: BaseException) -> None:
