@@ -41,6 +41,9 @@ class TrainConfig:
     layers: int | None = _setting(None, "the drafter's depth", minimum=1)
     taps: Sequence[int] | None = _setting(None, "target layers, from 0, whose output is read")
     sliding_window: int = _setting(2048, "window of all layers but the last; 0: none", minimum=0)
+    position_weights: Literal["decay", "dpace"] | None = _setting(
+        None, "weigh a block's slots by a fixed decay or by D-PACE", choices=("decay", "dpace")
+    )
     loss_decay: float | None = _setting(None, "slot k weighs exp(-(k - 1) / this)", above=0)
     mask_token_id: int | None = _setting(None, "embedding row for the masked slots", minimum=0)
     labels: Literal["data", "target"] = _setting(
@@ -106,6 +109,11 @@ class TrainConfig:
             check_setting(field.name, getattr(self, field.name), **limits)
         if self.steps is not None and self.epochs is not None:
             raise InputError("give --steps or --epochs, not both")
+        if self.position_weights == "dpace" and self.loss_decay is not None:
+            raise InputError(
+                "--position-weights dpace has no use for --loss-decay: take one of them out of "
+                "the flags or the config file"
+            )
         has_validation = self.validation_data or self.validation_split
         if self.validate_every != TrainConfig.validate_every and not has_validation:
             raise InputError("--validate-every needs --validation-data or --validation-split")

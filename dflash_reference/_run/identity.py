@@ -28,6 +28,7 @@ _RECIPE = (
     "batch_size",
     "max_length",
     "anchors",
+    "position_weights",
     "loss_decay",
     "labels",
     "vocabulary",
@@ -59,8 +60,17 @@ def inherit(config: TrainConfig, record: Record) -> TrainConfig:
     unset = {name for name, value in lasting_settings(config).items() if value is None}
     if not unset >= {"steps", "epochs"}:
         unset -= {"steps", "epochs"}
-    kept: dict[str, Any] = {name: record.settings.get(name) for name in unset}
+    kept: dict[str, Any] = {name: _settings(record).get(name) for name in unset}
+    # Either of these two, when given, overrules what the run had for the other.
+    if config.position_weights == "dpace":
+        kept["loss_decay"] = None
+    elif config.loss_decay:
+        kept["position_weights"] = "decay"
     return dataclasses.replace(config, **kept)
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    return {"position_weights": "decay", **record.settings}  # early checkpoints had no choice
 
 
 def of_target(info: TargetInfo) -> dict[str, str]:
@@ -94,7 +104,7 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str
     now = lasting_settings(config)
 
     def changed(names: tuple[str, ...]) -> list[str]:
-        return differences(record.settings, {name: now[name] for name in names}, flag)
+        return differences(_settings(record), {name: now[name] for name in names}, flag)
 
     _refuse_shape(changed(_SHAPE))
     _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)

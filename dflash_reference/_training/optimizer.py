@@ -78,8 +78,8 @@ class ShardedOptimizer:
         ]
         self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
         self._updated = [Mark(replica.device) for replica in replicas]
-        # Each rank's sum of squared gradients and its loss, on its own device.
-        self._partial_sums = [torch.zeros(2) for _ in replicas]
+        # Each rank's sum of squared gradients, its loss and its D-PACE weight, on its own device.
+        self._partial_sums = [torch.zeros(3) for _ in replicas]
         devices = list(dict.fromkeys(replica.device for replica in replicas))
         self._side_streams = [{device: SideStream(device) for device in devices} for _ in replicas]
         self._downloads = {device: SideStream(device) for device in devices}
@@ -154,7 +154,7 @@ class ShardedOptimizer:
             loss_weight = self._add_other_processes(rank, loss_weight)
         norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
         self._partial_sums[rank] = torch.stack(
-            [torch.stack(norms).double().square().sum(), own.loss]
+            [torch.stack(norms).double().square().sum(), own.loss, own.dpace_weight]
         )
 
         self._ready_to_update.wait()  # later work follows every reader of the gradients
@@ -168,10 +168,12 @@ class ShardedOptimizer:
         self, rank: int, gradients: list[Tensor], loss_weight: float, learning_rate: float
     ) -> Tensor:
         own, shard = self._replicas[rank], self._shards[rank]
-        squares, loss = torch.stack([sums.to(own.device) for sums in self._partial_sums]).sum(0)
-        norm = squares.sqrt() / loss_weight
+        parts = [sums.to(own.device) for sums in self._partial_sums]
+        squares, loss, dpace_weight = torch.stack(parts).sum(0)
+        total_weight = dpace_weight + loss_weight  # one of them is 0
+        norm = squares.sqrt() / total_weight
         if gradients:
-            scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / loss_weight
+            scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / total_weight
             torch._foreach_mul_(gradients, scale.float())
         for master, gradient in zip(shard.values(), gradients, strict=True):
             master.grad = gradient
@@ -180,7 +182,7 @@ class ShardedOptimizer:
         for name, master in shard.items():
             own.weights[name].copy_(master)
         own.reset()
-        figures = torch.stack([loss / loss_weight, norm]).to("cpu", non_blocking=True)
+        figures = torch.stack([loss / total_weight, norm]).to("cpu", non_blocking=True)
         self._updated[rank] = Mark(own.device)
         return figures
 
@@ -191,13 +193,14 @@ class ShardedOptimizer:
             first, *others = self._replicas
             for other in others:
                 first.loss += other.loss.to(first.device)
-                other.loss.zero_()
+                first.dpace_weight += other.dpace_weight.to(first.device)
+                torch._foreach_zero_([other.loss, other.dpace_weight])
             sums = [
                 self._replicas[owner].gradients[name]
                 for name, owner in sorted(self._owners.items())
             ]
             self._loss_weight_of_all = self._processes.add_up(
-                loss_weight, [first.loss, *sums], first.device
+                loss_weight, [first.loss, first.dpace_weight, *sums], first.device
             )
         self._summed.wait()
         return self._loss_weight_of_all

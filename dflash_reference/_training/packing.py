@@ -37,15 +37,14 @@ class Chunk(NamedTuple):
 class Pack(NamedTuple):
     positions: Tensor  # [context rows], each within its document
     chunks: list[Chunk]
-    loss_weight: float
-    uses_dpace: bool  # then the chunks' weights only say which slots count
+    loss_weight: float | None  # None for D-PACE: the chunks' weights only say which slots count
 
 
 @dataclass(frozen=True)
 class Packer:
     shapes: Shapes
     block_size: int
-    loss_decay: float | None  # None for D-PACE, whose loss is a mean over the scored slots
+    loss_decay: float | None  # None for D-PACE
     head_row_of_token: Indices | None  # None for soft labels
 
     def pack(self, documents: Sequence[Document]) -> Pack:
@@ -76,8 +75,8 @@ class Packer:
             done += size
         positions = np.arange(len(ids)) - starts.repeat(lengths)
         positions = np.pad(positions, (0, self.shapes.context_for(len(ids)) - len(ids)))
-        loss_weight = float(weights.sum(dtype=np.float64))
-        return Pack(torch.from_numpy(positions), chunks, loss_weight, self.loss_decay is None)
+        loss_weight = float(weights.sum(dtype=np.float64)) if self.loss_decay else None
+        return Pack(torch.from_numpy(positions), chunks, loss_weight)
 
 
 def _chunk(

@@ -44,11 +44,13 @@ class _Recipe:
     batch_size: int
     epochs: int
     learning_rate: float
+    position_weights: str
     chunk_slots: int
     target_tokens: int  # to pack into one pass, unless a sample is longer
 
 
-# The GPU recipe is the DFlash paper's; its batch divides evenly among 1, 2, 3, 4 or 6 threads.
+# The GPU recipe is the DFlash paper's, with D-PACE. Its batch divides evenly among 1, 2, 3, 4 or
+# 6 threads.
 RECIPES = {
     "cuda": _Recipe(
         5,
@@ -59,6 +61,7 @@ RECIPES = {
         batch_size=12,
         epochs=6,
         learning_rate=6e-4,
+        position_weights="dpace",
         chunk_slots=16384,
         target_tokens=16384,
     ),
@@ -71,6 +74,7 @@ RECIPES = {
         batch_size=4,
         epochs=1,
         learning_rate=1e-3,
+        position_weights="decay",
         chunk_slots=512,
         target_tokens=0,
     ),
@@ -98,7 +102,7 @@ class Plan:
     target_tokens: int  # that one pass of a target takes, unless a sample is longer
     anchors: int
     learning_rate: float
-    loss_decay: float
+    loss_decay: float | None  # None for D-PACE
     bytes_per_token: int
     queue_bytes: int
 
@@ -146,6 +150,7 @@ class Plan:
             "block_size": drafter.block_size,
             "layers": len(drafter.layer_types),
             "taps": list(drafter.target_layer_ids),
+            "position_weights": "decay" if self.loss_decay else "dpace",
             "loss_decay": self.loss_decay,
             "mask_token_id": drafter.mask_token_id,
             "chunk_slots": config.chunk_slots or recipe.chunk_slots,
@@ -261,11 +266,16 @@ def make_plan(
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
         anchors=anchors,
         learning_rate=config.learning_rate or recipe.learning_rate,
-        # A line through the paper's choices: 4 at block size 8, and 7 at 16.
-        loss_decay=config.loss_decay or 1 + 3 * drafter.block_size / 8,
+        loss_decay=_loss_decay(config, recipe, drafter.block_size),
         bytes_per_token=bytes_per_token,
         queue_bytes=queue_bytes,
     )
+
+
+def _loss_decay(config: TrainConfig, recipe: _Recipe, block_size: int) -> float | None:
+    if config.loss_decay or (config.position_weights or recipe.position_weights) == "dpace":
+        return config.loss_decay
+    return 1 + 3 * block_size / 8  # a line through the paper's 4 at block size 8, and 7 at 16
 
 
 def _tokenize(

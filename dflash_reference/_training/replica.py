@@ -52,6 +52,7 @@ class Replica:
         }
         self.loss = torch.zeros((), dtype=torch.float64, device=self.device)
         self.loss_weight = 0.0
+        self.dpace_weight = torch.zeros_like(self.loss)  # in its place: only the device knows it
         # Where each gradient was last written, in that order.
         self.written = dict.fromkeys(self.weights, Mark(self.device))
         # New weights that are still on their way from another replica.
@@ -80,14 +81,14 @@ class Replica:
             [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
         ]
         for chunk in chunks:
-            self._add_chunk(chunk, context, totals, final, pack.uses_dpace)
+            self._add_chunk(chunk, context, totals, final, uses_dpace=pack.loss_weight is None)
         self._backward(
             [part for pair in context for part in pair],
             [part.to(taps.dtype) for pair in totals for part in pair],
             [],
             drafter.context_modules,
         )
-        self.loss_weight += pack.loss_weight
+        self.loss_weight += pack.loss_weight or 0.0
         return Span(start, Mark(self.device))
 
     def _add_chunk(
@@ -133,6 +134,7 @@ class Replica:
         if uses_dpace:  # its weights count as constants, so they can scale a finished gradient
             weights = self._dpace_weights(chunk, losses)
             gradient *= weights[:, None]
+            self.dpace_weight += weights.sum()
         self.loss += losses @ weights
         (gradient,) = self._backward([hidden], [gradient], [scored], [self._drafter.norm])
         return torch.zeros_like(slots).index_copy_(0, chunk.rows, gradient)
@@ -171,6 +173,6 @@ class Replica:
         self.written.update(dict.fromkeys(names, Mark(self.device)))
 
     def reset(self) -> None:
-        torch._foreach_zero_([self.loss, *self.gradients.values()])
+        torch._foreach_zero_([self.loss, self.dpace_weight, *self.gradients.values()])
         self._note_written(list(self.written))
         self.loss_weight = 0.0

@@ -53,7 +53,8 @@ def configure_varied(configure, tmp_path):
     """Samples of 15 to 500 tokens, in two sizes of context and two of chunk."""
     rows = [{"question": "Go", "answer": "abc " * n} for n in (1, 120, 9, 50, 2, 14, 80, 3, 30, 4)]
     data = write_rows(tmp_path / "varied.jsonl", rows)
-    return functools.partial(configure, data=data, anchors=64, batch_size=3, steps=8)
+    sizes = {"anchors": 64, "batch_size": 3, "steps": 8}
+    return functools.partial(configure, data=data, position_weights="dpace", **sizes)
 
 
 def check_matches_one_eager_cpu_thread(configure, cache, tolerance, **changes):
@@ -80,7 +81,7 @@ def test_threads_compile_nothing_after_warm_up_or_on_a_second_start(configure_va
     [
         {"profile": True},
         {"compile": False, "checkpointing": True, "keep_gib": 1},
-        {"cuda_graphs": True},
+        {"cuda_graphs": True, "position_weights": "decay"},
         {"target_devices": ["cpu"] * 2},
         {"drafter_devices": ["cpu"] * 2},
     ],

@@ -20,7 +20,7 @@ def document(first_token, supervised, anchors):
 def test_slots_predict_their_own_position_in_their_own_document(soft):
     documents = [document(100, [0, 0, 1, 1, 1, 0, 1, 1], [2, 3, 6]), document(200, [1, 1, 1], [0])]
     packer = Packer(Shapes.up_to(20, 20, 4, fixed=False), 4, 2.0, None if soft else np.arange(300))
-    positions, (chunk,), weight, _ = packer.pack(documents)
+    positions, (chunk,), weight = packer.pack(documents)
 
     assert positions.tolist() == [*range(8), *range(3)]
     assert [field.tolist() for field in chunk.blocks] == [
@@ -36,10 +36,10 @@ def test_slots_predict_their_own_position_in_their_own_document(soft):
     assert weight == pytest.approx(chunk.weights.sum().item())
 
 
-def test_with_dpace_the_loss_is_a_mean_over_scored_slots():
+def test_with_dpace_the_weights_only_mark_the_scored_slots():
     packer = Packer(Shapes.up_to(20, 20, 4, fixed=False), 4, None, np.arange(300))
     pack = packer.pack([document(100, [0, 0, 1, 1, 1, 0, 1, 1], [2, 3, 6])])
-    assert (pack.uses_dpace, pack.loss_weight) == (True, 5)
+    assert pack.loss_weight is None
     assert pack.chunks[0].weights.tolist() == [1] * 5 + [0] * 3
 
 

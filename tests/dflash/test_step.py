@@ -1,7 +1,6 @@
 """A replica's packed, chunked step against plain autograd in fp32, one document at a time."""
 
 import copy
-import math
 
 import numpy as np
 import pytest
@@ -18,19 +17,11 @@ from dflash_reference._training.packing import Document, Packer
 from dflash_reference._training.replica import HiddenStates, Replica
 from dflash_reference._training.shapes import Shapes
 
+from .losses import slot_weights
 from .runs import after_each_call
 from .tiny import distance, fill_blocks, make_drafter
 
 VOCABULARY, DECAY = 272, 2.0
-
-
-def slot_weights(losses, decay):
-    """For one block's losses by slot. Without a decay, D-PACE's."""
-    if decay:
-        return {slot: math.exp((1 - slot) / decay) for slot in losses}
-    smoothed = {slot: (1 + math.exp(-loss.item())) / 2 for slot, loss in losses.items()}
-    reached = {end: math.prod(smoothed[at] for at in losses if at <= end) for end in losses}
-    return {slot: sum(reached[end] for end in losses if end >= slot) for slot in losses}
 
 
 class Problem:
@@ -182,4 +173,4 @@ def test_a_warm_step_never_synchronizes(decay):
             losses.append(optimizer.step(0, 1e-3).loss_and_gradient_norm()[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert losses[1] < losses[0] if decay else losses[1] != losses[0]  # D-PACE's weights grow
+    assert losses[1] < losses[0]

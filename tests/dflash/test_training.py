@@ -1,21 +1,27 @@
+import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from dflash_reference import train
+from dflash_reference import InputError, train
+from dflash_reference._config_file import read_config_file
 from dflash_reference._model.drafter import Drafter, initial_weights
+from dflash_reference._run.folder import RunFolder
 from dflash_reference._runtime.channel import Channel
 from dflash_reference._training.drafter_worker import share_out
 from dflash_reference._training.optimizer import learning_rate_at
 from dflash_reference._training.pipeline import Pipeline, load_targets
+from dflash_reference._training.plan import RECIPES
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.taps import TapReader
-from tests.harness import wait
+from tests.harness import ROOT, wait
 
-from .runs import after_each_call, plan_for
+from .losses import slot_weights
+from .runs import after_each_call, plan_for, resume
 from .tiny import read_metrics, write_rows
 
 
@@ -32,11 +38,15 @@ def test_the_loss_falls(configure, changes):
     assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
 
 
-@pytest.mark.parametrize("labels", ["data", "target"])
-def test_the_pipeline_equals_a_plain_loop_over_single_blocks(configure, labels):
-    config = configure(
-        steps=3, labels=labels, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 3
-    )
+@pytest.mark.parametrize(
+    ("labels", "position_weights", "vocabulary"),
+    [("data", "decay", "full"), ("target", "decay", "full"), ("data", "dpace", "seen")],
+)
+def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
+    configure, labels, position_weights, vocabulary
+):
+    recipe = {"labels": labels, "position_weights": position_weights, "vocabulary": vocabulary}
+    config = configure(steps=3, target_devices=["cpu"] * 2, drafter_devices=["cpu"] * 3, **recipe)
     losses, weights = run(config)
 
     plan = plan_for(config)
@@ -55,12 +65,16 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(configure, labels):
                 logits = target.ends.logits(
                     drafter.draft(cache, ids[anchor], target.ends.embedding)
                 )
+                if vocabulary == "seen":
+                    logits = logits.where(torch.tensor(plan.samples.answer_tokens), -torch.inf)
+                block = {}
                 for slot in range(1, min(4, len(ids) - anchor)):
                     label = (
                         ids[anchor + slot] if labels == "data" else next_token[anchor + slot - 1]
                     )
-                    weight = torch.e ** (-(slot - 1) / plan.loss_decay)
-                    terms.append((weight, F.cross_entropy(logits[slot], label)))
+                    block[slot] = F.cross_entropy(logits[slot], label)
+                by_slot = slot_weights(block, 2.5 if position_weights == "decay" else None)
+                terms += [(by_slot[slot], block[slot]) for slot in block]
         loss = sum(weight * term for weight, term in terms) / sum(weight for weight, _ in terms)
         assert losses[step] == pytest.approx(loss.item(), rel=1e-5)
         optimizer.zero_grad()
@@ -89,6 +103,35 @@ def test_threads_and_memory_settings_do_not_change_the_result(configure, changes
     assert len(losses) == 3
     assert other_losses == pytest.approx(losses, rel=1e-5)
     torch.testing.assert_close(other_weights, weights, atol=5e-5, rtol=0)
+
+
+def test_a_given_decay_overrules_a_default_of_dpace(configure, monkeypatch):
+    monkeypatch.setitem(RECIPES, "cpu", replace(RECIPES["cpu"], position_weights="dpace"))
+    given = ({}, {"loss_decay": 3.0}, {"position_weights": "decay"})
+    resolved = [plan_for(configure(**each)).resolved() for each in given]
+    chosen = [(each.position_weights, each.loss_decay) for each in resolved]
+    assert chosen == [("dpace", None), ("decay", 3.0), ("decay", 2.5)]
+    with pytest.raises(InputError, match="no use for --loss-decay"):
+        configure(position_weights="dpace", loss_decay=3.0)
+
+
+def test_a_run_keeps_its_position_weights(configure):
+    config = configure(steps=1, position_weights="dpace")
+    train(config)
+    with pytest.raises(InputError, match="--position-weights changed from dpace to decay"):
+        resume(config, steps=2, position_weights=None, loss_decay=3.0)
+    assert resume(config, steps=2, position_weights=None) == [2]
+    assert read_config_file(RunFolder(config.out).config)["position_weights"] == "dpace"
+
+
+def test_a_checkpoint_from_before_dpace_resumes_with_decay(configure, monkeypatch):
+    monkeypatch.setitem(RECIPES, "cpu", replace(RECIPES["cpu"], position_weights="dpace"))
+    config = configure(layers=1, taps=[1], steps=3)
+    shutil.copytree(ROOT / "tests/formats/v1/checkpoints", config.out / "checkpoints")
+    with pytest.raises(InputError, match="--position-weights changed from decay to dpace"):
+        resume(config, position_weights="dpace")
+    assert resume(config, accept_changes=True) == [3]
+    assert read_config_file(RunFolder(config.out).config)["position_weights"] == "decay"
 
 
 def test_the_result_depends_on_the_seed_and_not_on_which_thread_is_first(
