@@ -70,7 +70,7 @@ def _loss(history: History, x: Axis) -> Chart:
 def _validation(history: History, x: Axis) -> Chart:
     title = "Acceptance length in validation"
     if not (points := history.curves["acceptance_length"].points):
-        return Chart("validation", title, "No step was validated. --validation-data adds that.")
+        return Chart("validation", title, "No step was validated.")
     means = [point.mean for point in points]
     y = axes.linear(min(1, *means), max(1.1, *means))
     caption = "Tokens for each verification pass, on held-out prompts. At 1, no draft is accepted."

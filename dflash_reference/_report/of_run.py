@@ -10,7 +10,7 @@ from .page import write_report
 _TRAINING_PROMPTS = 3
 _FLATTERY = (
     "The drafter was trained on these prompts, so the figures flatter it. For figures that you can "
-    "trust, run eval --report on held-out prompts, or train with --validation-data."
+    "trust, run `eval --report` on held-out prompts, or train with `--validation-data`."
 )
 
 

@@ -32,7 +32,7 @@ def write_report(
     metrics: Path | None,
     caveat: str | None = None,
 ) -> None:
-    """`facts` are rows of a label and a text. `caveat` is a warning about the trial's figures."""
+    """`facts` are rows of a label and a text. `caveat` warns of the trial's figures."""
     history = History(metrics)
     page = _templates.get_template("page.html").render(
         trial=trial,
@@ -61,7 +61,7 @@ def _acceptance_figures(trial: Trial) -> Iterator[_Figure]:
     )
     yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(trial.passes, 'pass')}")
     if len(lengths) > 1:
-        span = f"{min(lengths):.1f}\N{EN DASH}{max(lengths):.1f}"
+        span = f"{min(lengths):.2f}\N{EN DASH}{max(lengths):.2f}"
         yield _Figure("Range over prompts", span, "lowest and highest length")
     prompts = _count(len(trial.answers), "prompt")
     yield _Figure("New tokens", f"{trial.new_tokens:,}", f"in answer to {prompts}")

@@ -102,7 +102,7 @@ def test_acceptance_figures_and_a_typical_sample(report):
     assert page.figures == {
         "Acceptance length": "2.50",
         "First draft accepted": "67%",
-        "Range over prompts": "1.0\N{EN DASH}4.0",
+        "Range over prompts": "1.00\N{EN DASH}4.00",
         "New tokens": "18",
     }
     assert [bar.get("height") for bar in page.root.iter("rect")] == ["66.67%", "50.0%", "33.33%"]
