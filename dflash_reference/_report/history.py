@@ -37,8 +37,15 @@ class Point:
         return self.total / self.weight
 
     def absorb(self, other: "Point") -> None:
-        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        # This runs five times for each row, where `min` and `max` would double the time.
+        if other.first < self.first:
+            self.first = other.first
+        if other.last > self.last:
+            self.last = other.last
+        if other.low < self.low:
+            self.low = other.low
+        if other.high > self.high:
+            self.high = other.high
         self.total += other.total
         self.weight += other.weight
 
