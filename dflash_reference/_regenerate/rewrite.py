@@ -17,6 +17,10 @@ class Rewrite:
         self.answers = 0
         self.tokens: int | None = 0  # None: the server did not say
         self.changes: list[str] = []
+        if any(
+            each["role"] == "user" and not each["content"].strip() for each in original.messages
+        ):
+            self.changes.append("a user's message is empty, and is answered as it is")
         self.refusal: str | None = None
         self.failure: str | None = None
         self._ahead = collections.deque(_plan(original.messages))

@@ -155,6 +155,13 @@ def test_every_row_is_accounted_for(job, capsys):
     assert "1 changed: an answer is cut at the token limit; the chat ends early" in summary
 
 
+def test_an_empty_prompt_is_reported(job):
+    job.ask(["a", " "])
+    (reason,) = job.run().reasons
+    assert "message is empty" in reason
+    assert "line 2" in reason
+
+
 def test_a_slow_row_holds_up_no_other_and_keeps_its_place(job):
     prompts = ["slow", *["same"] * 30, "last"]
     last_came = threading.Event()
