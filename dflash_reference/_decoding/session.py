@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from .._errors import InputError
+from .._runtime.pulse import beat
 from .._target import Pass, Target
 from .choosing import Chooser, Greedy
 
@@ -42,6 +43,7 @@ def decode(
     """Without a drafter."""
     tokens = [chooser.choose(session.start(prompt, with_taps=False).logits)]
     while len(tokens) < max_new_tokens and tokens[-1] not in stops:
+        beat()
         tokens.append(chooser.choose(session.step(tokens[-1])))
     return tokens
 

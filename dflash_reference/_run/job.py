@@ -32,6 +32,7 @@ from .checkpoints import Checkpoints, Record
 from .faults import Signals, remedy_for
 from .folder import RunFolder
 from .logs import Logs, uses_tensorboard
+from .origin import origin_of
 from .saver import THREAD_NAME, Saver
 
 _log = logging.getLogger(__name__)
@@ -73,13 +74,14 @@ class Job:
         if record:
             config = identity.inherit(config, record)
         info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
-        inputs = identity.of_target(info)
+        origin = origin_of(config, record)
+        inputs = identity.of_target(info) | origin.inputs
         if record:
             identity.check_settings(record, config, inputs)
 
         scratch = self._folder.path if self._folder.path.is_dir() else None
         step = record.step if record else 0
-        plan = make_plan(config, data, info, processes.launch, step, scratch)
+        plan = make_plan(config, data, info, processes.launch, step, scratch, origin.shape)
         self._plan, self._resolved = (
             plan,
             dataclasses.replace(plan.resolved(), tensorboard=tensorboard),
@@ -104,7 +106,7 @@ class Job:
 
         processes.use_nccl(plan.drafter_devices[0].type == "cuda" and has_own_gpus())
         state = self._load_state() if record else None
-        self._pipeline = Pipeline(plan, targets, state, processes)
+        self._pipeline = Pipeline(plan, targets, state, processes, origin.weights)
         self._target = targets[plan.target_devices[0]]
         if self._held_out and plan.schedule.steps:
             _log.info("The target answers %d validation prompts", len(self._held_out))

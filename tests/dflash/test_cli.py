@@ -90,6 +90,9 @@ def test_bad_input_gets_one_line_before_the_model_loads(
         (["generate", "--drafter", "nowhere", "Hi"], "not a drafter folder"),
         (["generate", "--drafter", "nowhere", " "], "the prompt is empty"),
         (["eval", "--drafter", "x", "--data", "x", "--limit", "0"], "--limit must be at least 1"),
+        (["eval", "--drafter", "x", "--data", "x", "--report", "x.jsonl"], "ends in .html"),
+        (["eval", "--drafter", "x", "--data", "x", "--report", "no/x.html"], "no folder to write"),
+        (["export", "--drafter", "x", "--out", "."], "already exists"),
         (["demo", "--data", "nowhere.jsonl"], "cannot read"),
     ],
 )
@@ -97,6 +100,17 @@ def test_bad_input_to_the_other_commands(capsys, arguments, cause):
     assert run(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_export_and_a_sampled_eval_from_the_command_line(configure, data, tmp_path, capsys):
+    drafter, page = str(train(configure(steps=1, sliding_window=0))), tmp_path / "page.html"
+    out = tmp_path / "assistant"
+    assert run(["export", "--drafter", drafter, "--out", str(out), "--format", "transformers"]) == 0
+    assert "speculation_type" in (out / "README.md").read_text()
+    flags = f"--limit 1 --max-new-tokens 6 --temperature 0.7 --top-k 9 --report {page}".split()
+    assert run(["eval", "--drafter", drafter, "--data", str(data), *flags]) == 0
+    assert "identical " not in capsys.readouterr().out
+    assert "temperature 0.7, top-k 9" in page.read_text()
 
 
 def test_a_missing_cpp_compiler_is_named(configure):
