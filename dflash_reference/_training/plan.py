@@ -207,7 +207,7 @@ def make_plan(
     samples, counts = _tokenize(data, target, max_length, scratch)
     if continued:
         check_mask_token(continued, samples)
-    drafter = continued or _drafter_config(config, recipe, target, samples)
+    drafter = continued or drafter_config(config, recipe, target, samples)
     if config.steps is None:
         length = (config.epochs or recipe.epochs) * len(samples)
     else:
@@ -275,7 +275,12 @@ def make_plan(
 def _loss_decay(config: TrainConfig, recipe: _Recipe, block_size: int) -> float | None:
     if config.loss_decay or (config.position_weights or recipe.position_weights) == "dpace":
         return config.loss_decay
-    return 1 + 3 * block_size / 8  # a line through the paper's 4 at block size 8, and 7 at 16
+    return default_decay(block_size)
+
+
+def default_decay(block_size: int) -> float:
+    """A line through the paper's choices: 4 at block size 8, and 7 at 16."""
+    return 1 + 3 * block_size / 8
 
 
 def _tokenize(
@@ -303,7 +308,7 @@ def _check_fp8(
             raise InputError(f"--fp8 needs a {name} that {FP8_MULTIPLE} divides, not {size}")
 
 
-def _drafter_config(
+def drafter_config(
     config: TrainConfig, recipe: _Recipe, target: TargetInfo, samples: SampleStore
 ) -> DrafterConfig:
     """Only listed values come from the target: its partial or scaled RoPE must not."""

@@ -11,6 +11,7 @@ from .._devices import make_current
 from .._runtime.channel import Channel
 from .._runtime.streams import Mark, SideStream, Span
 from .._runtime.trace import Trace
+from .known_states import find_known
 from .plan import GIB, Plan
 from .replica import HiddenStates
 from .taps import TapReader
@@ -109,7 +110,15 @@ class TargetWorker:
 
 
 def choose_kept(plan: Plan) -> dict[int, HiddenStates | None]:
-    """A place for each sample that fits the budget, chosen up front so timing plays no part."""
+    """What is known already, and a place for each other sample that fits the budget."""
+    known = find_known(plan.samples, with_final=plan.config.labels == "target")
+    if known:
+        _log.info("The hidden states of %d of %d samples are known", len(known), len(plan.samples))
+    return {**_places(plan), **known}
+
+
+def _places(plan: Plan) -> dict[int, None]:
+    """Chosen up front, so that timing plays no part."""
     if not plan.config.keep_gib or plan.schedule.length <= len(plan.samples):
         return {}
     chosen, used = set(), 0

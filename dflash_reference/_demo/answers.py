@@ -1,0 +1,163 @@
+"""The target's greedy answers, with the hidden states that writing them has computed anyway.
+
+`generate` would copy its whole cache for every token, and run the system prompt for every row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from .._regenerate.batch import complete
+from .._target import Target
+from .._training.replica import HiddenStates
+
+_ATTENTION = "over_batch_cache"
+_MOST_ROWS = 128  # that decode together
+_PREFILL_ROWS = 8  # more would be no faster, and need more padding
+
+
+class Answer(NamedTuple):
+    ids: list[int]  # with a stop token at the end, unless it is cut
+    is_cut: bool
+    # A row for each token of prompt and answer. Training never reads the last, so it may be wrong.
+    states: HiddenStates | None
+
+
+def write_answers(
+    target: Target,
+    prompts: list[list[int]],
+    new_tokens: int,
+    taps: Sequence[int],
+    on_progress: Callable[[int, int], None],
+) -> list[Answer]:
+    """There are no states from a target that keeps more than plain attention's keys and values."""
+    by_length = torch.tensor(list(map(len, prompts))).argsort(stable=True)
+    batches = by_length.tensor_split(math.ceil(len(prompts) / _MOST_ROWS))
+    writer = _Writer(target, taps) if target.info.can_replay else None
+    answers: dict[int, Answer] = {}
+    for batch in map(Tensor.tolist, batches):
+        on_progress(len(answers), len(prompts))
+        own = [prompts[index] for index in batch]
+        if writer:
+            written = writer.answer(own, new_tokens)
+        else:
+            stop = sorted(target.stop_tokens)[:1]
+            written = [
+                Answer(ids if is_cut else ids + stop, is_cut, None)
+                for ids, is_cut in complete(target, own, new_tokens)
+            ]
+        answers.update(zip(batch, written, strict=True))
+    on_progress(len(answers), len(prompts))
+    return [answers[index] for index in range(len(prompts))]
+
+
+class _Batch(NamedTuple):
+    """Rows are padded on the right, and later tokens overwrite the padding."""
+
+    cache: Tensor  # [rows, layers, keys and values, key heads, positions, head_dim]
+    states: Tensor  # [rows, positions, (taps + 1) * hidden]
+
+    def rows(self, start: int, end: int) -> "_Batch":
+        return _Batch(self.cache[start:end], self.states[start:end])
+
+
+class _Writer:
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self._target, self._taps = target.twin(), taps
+        transformers.AttentionInterface.register(_ATTENTION, _attend)
+        self._target.model.set_attn_implementation(_ATTENTION)
+
+    @torch.no_grad()
+    def answer(self, prompts: list[list[int]], new_tokens: int) -> list[Answer]:
+        device, ends = self._target.device, self._target.ends
+        batch = self._prefilled(prompts, new_tokens)
+        positions = torch.tensor(list(map(len, prompts)), device=device)
+        width = ends.head.shape[1]
+        final = batch.states[torch.arange(len(prompts)), positions - 1, -width:]
+        tokens = [ends.logits(final).argmax(-1)]
+        for step in range(new_tokens - 1):
+            final = self._advance(batch, tokens[-1][:, None], positions[:, None] + step)[:, 0]
+            tokens.append(ends.logits(final).argmax(-1))
+
+        answers, stop_tokens = [], self._target.stop_tokens
+        rows = torch.stack(tokens, 1).tolist()
+        for prompt, row, states in zip(prompts, rows, batch.states.cpu(), strict=True):
+            ends_at = [place + 1 for place, token in enumerate(row) if token in stop_tokens]
+            ids = row[: min(ends_at, default=new_tokens)]
+            states = states[: len(prompt) + len(ids)]
+            kept = HiddenStates([states[:, :-width]], [states[:, -width:]])
+            answers.append(Answer(ids, not ends_at, kept))
+        return answers
+
+    def _prefilled(self, prompts: list[list[int]], new_tokens: int) -> _Batch:
+        config, layers, like = self._target.info.config, self._target.layers, self._target.ends.head
+        rows, length = len(prompts), max(map(len, prompts)) + new_tokens
+        heads, head_dim = config.num_key_value_heads, layers[0].self_attn.head_dim
+        batch = _Batch(
+            like.new_zeros(rows, len(layers), 2, heads, length, head_dim),
+            like.new_zeros(rows, length, (len(self._taps) + 1) * config.hidden_size),
+        )
+        columns = zip(*prompts, strict=False)
+        shared = [*(len(set(column)) > 1 for column in columns), True].index(True)
+        self._prefill(batch.rows(0, 1), [prompts[0][:shared]], 0)
+        batch.cache[1:, ..., :shared, :] = batch.cache[0, ..., :shared, :]
+        batch.states[1:, :shared] = batch.states[0, :shared]
+        for start in range(0, rows, _PREFILL_ROWS):
+            end = start + _PREFILL_ROWS
+            self._prefill(batch.rows(start, end), prompts[start:end], shared)
+        return batch
+
+    def _prefill(self, batch: _Batch, prompts: list[list[int]], start: int) -> None:
+        end, device = max(map(len, prompts)), self._target.device
+        if end == start:
+            return
+        padded = [prompt[start:] + [0] * (end - len(prompt)) for prompt in prompts]
+        ids = torch.tensor(padded, device=device)
+        self._advance(batch, ids, torch.arange(start, end, device=device).expand_as(ids))
+
+    def _advance(self, batch: _Batch, ids: Tensor, positions: Tensor) -> Tensor:
+        """Both are [rows, tokens]. Return what the head would read."""
+        keys = torch.arange(int(positions.max()) + 1, device=ids.device)
+        hidden = self._target.model.model(
+            ids,
+            position_ids=positions,
+            use_cache=False,
+            output_hidden_states=True,
+            batch_cache=batch.cache,
+            places=positions,
+            sees=keys <= positions[:, None, :, None],
+        ).hidden_states
+        states = torch.cat([*(hidden[tap + 1] for tap in self._taps), hidden[-1]], -1)
+        batch.states.scatter_(1, positions[..., None].expand_as(states), states)
+        final: Tensor = hidden[-1]
+        return final
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    scaling: float,
+    batch_cache: Tensor,
+    places: Tensor,
+    sees: Tensor,
+    **_others: object,
+) -> tuple[Tensor, None]:
+    """From [rows, heads, tokens, head_dim] to [rows, tokens, heads, head_dim]."""
+    keys, values = batch_cache[:, module.layer_idx, :, :, : sees.shape[-1]].unbind(1)
+    index = places[:, None, :, None].expand_as(key)
+    keys.scatter_(2, index, key)
+    values.scatter_(2, index, value)
+    # Query heads that share a key head count as more tokens, so that the cache is read once.
+    grouped = query.reshape(*key.shape[:2], -1, key.shape[-1])
+    mask = sees.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+    mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
+    return mixed.reshape(query.shape).transpose(1, 2), None

@@ -1,0 +1,91 @@
+"""The demo's shortcuts give what the long way gives. `test_cli.py` runs the whole of it."""
+
+import pytest
+import torch
+
+from dflash_reference import train
+from dflash_reference._data.chat import CUT_OFF
+from dflash_reference._data.rows import Conversation
+from dflash_reference._demo import answers
+from dflash_reference._demo.first_weights import first_weights
+from dflash_reference._model.drafter import Drafter
+from dflash_reference._model.masks import Blocks
+from dflash_reference._regenerate.batch import complete
+from dflash_reference._target import Target, TargetInfo
+from dflash_reference._training.known_states import Known, known_states
+from dflash_reference._training.replica import HiddenStates
+from dflash_reference._training.taps import TapReader
+
+from .runs import after_each_call, assert_same_result, plan_for
+from .tiny import write_rows
+
+TAPS = [0, 2]
+
+
+def load(folder):
+    return TargetInfo(folder).load(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral_sliding"])
+def test_answers_and_their_states_are_those_of_single_prompts(target_folder, monkeypatch, kind):
+    monkeypatch.setattr(answers, "_MOST_ROWS", 3)
+    monkeypatch.setattr(answers, "_PREFILL_ROWS", 2)
+    target = load(target_folder(kind))
+    prompts = [[7, 8, 9, *range(20 * count, 21 * count)] for count in (9, 0, 4, 1, 6)]
+    stop = complete(target, prompts[:1], 6)[0].ids[3]
+    monkeypatch.setattr(Target, "stop_tokens", {stop})
+
+    written = answers.write_answers(target, prompts, 6, TAPS, lambda *_: None)
+    assert {answer.is_cut for answer in written} == {False, True}
+    for prompt, answer in zip(prompts, written, strict=True):
+        ((ids, is_cut),) = complete(target, [prompt], 6)
+        assert answer[:2] == (ids if is_cut else [*ids, stop], is_cut)
+        assert (answer.states is None) == (kind == "mistral_sliding")
+        expected = target.hidden_states(torch.tensor(prompt + answer.ids), TAPS)
+        for (found,), wanted in zip(answer.states or (), expected, strict=False):
+            torch.testing.assert_close(found[:-1], wanted[:-1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("labels", ["data", "target"])
+def test_known_states_spare_the_target_and_change_nothing(
+    configure, target_folder, tmp_path, monkeypatch, labels
+):
+    target, rows, known = load(target_folder()), [], []
+    # A cut answer loses its last space on the way through text, and the third comes back changed.
+    for written, read in (("one two", "one two"), ("three ", "three "), ("four", "fore")):
+        asked = Conversation.of_prompt(f"Say {written}")
+        rows.append(
+            {"messages": [*asked.prompt, {"role": "assistant", "content": read, **CUT_OFF}]}
+        )
+        prompt, ids = target.info.prompt_ids(asked, 0), target.info.tokenizer.encode(written)
+        states = target.hidden_states(torch.tensor(prompt + ids), TAPS)
+        for matrix in states:
+            matrix[-1] = 0
+        known.append(Known(prompt, ids, HiddenStates(*([matrix] for matrix in states))))
+    settings = {"data": write_rows(tmp_path / "cut.jsonl", rows), "taps": TAPS, "labels": labels}
+    train(plain := configure(steps=2, **settings))
+
+    computed = set()
+    after_each_call(monkeypatch, TapReader, "read", lambda _, ids: computed.update(map(len, ids)))
+    with known_states(known):
+        train(spared := configure(steps=2, **settings))
+    assert computed == {len(known[2].prompt) + len("fore")}
+    assert_same_result(spared, plain, exactly=False)
+
+
+def test_the_first_heads_look_back_their_distances(configure):
+    plan = plan_for(configure(layers=1))
+    target, config, sample = load(plan.config.target), plan.drafter, plan.samples[0]
+    target.ends.embedding.add_(1)  # a trained model's states share a direction, and these do not
+    drafter = Drafter.with_weights(config, first_weights(config, 0, target, [sample]))
+    ids, anchor, favourites = torch.tensor(sample.ids).long(), 20, []
+
+    def attend(query, key, _value, _mask):
+        scores = query[0] @ key[0].repeat_interleave(2, 0).mT
+        favourites.extend(scores[:, 1].argmax(-1).tolist())
+        return query
+
+    cache = drafter.extend_cache([], target.hidden_states(ids[:anchor], config.target_layer_ids)[0])
+    block = Blocks(*torch.tensor([[anchor], [0], [ids[anchor]]]))
+    drafter.layers[0](*drafter.masked_blocks(block, target.ends.embedding), cache[0], None, attend)
+    assert [anchor + 1 - key for key in favourites] == [1, 2, 3, 1]
