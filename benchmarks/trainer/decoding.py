@@ -29,8 +29,8 @@ _QWEN3_8B = dataclasses.replace(
     num_target_layers=36,
 )
 _SHAPE = _QWEN3_8B if ON_GPU else common.TOY.drafter
-_CONTEXTS, _ROUNDS = ((600, 6000), 40) if ON_GPU else ((20,), 3)
-_WARM_UPS = 4
+_CONTEXTS, _ROUNDS = ((600, 6000), 20) if ON_GPU else ((20, 40), 1)
+_WARM_UPS = 4 if ON_GPU else 1
 
 
 def compare_decoding(folder: Path) -> None:
@@ -47,15 +47,16 @@ def compare_decoding(folder: Path) -> None:
         f"Decoding at block size {_SHAPE.block_size}",
         *("CUDA graphs", "Choice", "Prompt tokens", "Plain step, ms", "Round, ms", "Ratio"),
     )
+    cases = [(name, _CONTEXTS[0]) for name in choosers] + [("Greedy", _CONTEXTS[-1])]
     for graphs in (True, False):
         speculator = Speculator(target, drafter, graphs=graphs)
         speculator._stop_tokens = set()
-        for name, speculator.chooser in choosers.items():
-            for context in _CONTEXTS if name == "Greedy" else _CONTEXTS[:1]:
-                prompt = torch.randint(_SHAPE.vocab_size, (context,)).tolist()
-                step, round_ = _time_both(speculator, prompt)
-                cells = f"{step * 1e3:.2f}", f"{round_ * 1e3:.2f}", f"{round_ / step:.2f}"
-                print_row("on" if graphs else "off", name, context, *cells)
+        for name, context in cases if graphs else cases[:1]:
+            speculator.chooser = choosers[name]
+            prompt = torch.randint(_SHAPE.vocab_size, (context,)).tolist()
+            step, round_ = _time_both(speculator, prompt)
+            cells = f"{step * 1e3:.2f}", f"{round_ * 1e3:.2f}", f"{round_ / step:.2f}"
+            print_row("on" if graphs else "off", name, context, *cells)
 
 
 def _time_both(speculator: Speculator, prompt: list[int]) -> tuple[float, float]:

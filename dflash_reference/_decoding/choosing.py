@@ -18,6 +18,22 @@ class Drafts(NamedTuple):
         return Drafts(self.tokens[:count], None if self.chances is None else self.chances[:count])
 
 
+class Verdict:
+    """On their way from the device: the drafts that stand, and a token of the target's own."""
+
+    def __init__(self, kept: Tensor, drafts: Tensor, last: Tensor) -> None:
+        self._numbers = torch.cat([kept, last, drafts]).to("cpu", non_blocking=True)
+        self._arrival = (
+            torch.cuda.current_stream(kept.device).record_event() if kept.is_cuda else None
+        )
+
+    def tokens(self) -> list[int]:
+        if self._arrival:
+            self._arrival.synchronize()
+        kept, last, *drafts = self._numbers.tolist()
+        return [*drafts[:kept], last]
+
+
 class Greedy:
     def choose(self, logits: Tensor) -> int:
         """`logits` is [1, vocabulary]."""
@@ -27,12 +43,11 @@ class Greedy:
         """`block` is the drafter's output. With the anchor's row, the product's size is round."""
         return Drafts(ends.greedy_tokens(block)[1:])
 
-    def judge(self, logits: Tensor, drafts: Drafts) -> list[int]:
-        """The drafts that stand, then a token of the target's. Row k of `logits` judges draft k."""
+    def judge(self, logits: Tensor, drafts: Drafts) -> Verdict:
+        """Row k of `logits` judges draft k."""
         choices = logits.argmax(-1)
         kept = _leading(choices[:-1] == drafts.tokens)
-        count, *tokens = torch.cat([kept, choices]).tolist()
-        return tokens[: count + 1]
+        return Verdict(kept, drafts.tokens, choices[kept])
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Sampler:
         chances = self.chances(ends.logits(block[1:]))
         return Drafts(self._draw(chances), chances)
 
-    def judge(self, logits: Tensor, drafts: Drafts) -> list[int]:
+    def judge(self, logits: Tensor, drafts: Drafts) -> Verdict:
         """A draft stands with chance min(1, p / q). The first to fall is drawn from p - q."""
         assert drafts.chances is not None
         p, q, at = self.chances(logits), drafts.chances, drafts.tokens[:, None]
@@ -75,8 +90,7 @@ class Sampler:
         p = p.index_select(0, kept)
         rest = (p - F.pad(q, (0, 0, 0, 1)).index_select(0, kept)).clamp_(min=0)
         last = self._draw(rest.where(rest.any(), p))  # rounding can leave nothing
-        count, *tokens = torch.cat([kept, drafts.tokens, last]).tolist()
-        return [*tokens[:count], tokens[-1]]
+        return Verdict(kept, drafts.tokens, last)
 
     def _draw(self, weights: Tensor) -> Tensor:
         """One index for each row. Unlike `multinomial`, this never waits for the device."""

@@ -1,5 +1,6 @@
 """The drafter's side of decoding: its cache of the context, and one block after another."""
 
+import copy
 import functools
 
 import torch
@@ -14,31 +15,41 @@ class Drafting:
     """A block's keys and values follow the context's, until more context overwrites them."""
 
     def __init__(self, drafter: Drafter, embedding: Tensor, replays: bool) -> None:
-        self._drafter, self._embedding, config = drafter, embedding, drafter.config
-        self._cache: FixedCache[Tensor] = FixedCache(
+        self._drafter = _with_fused_rotation(drafter) if replays else drafter
+        self._embedding, self._size, config = embedding, drafter.config.block_size, drafter.config
+        self._cache = FixedCache(
             len(config.layer_types), config.num_key_value_heads, config.head_dim, embedding, replays
         )
-        self.length = 0  # of the context; 0 starts a new one
+        self.length = 0  # of the context
 
     @torch.no_grad()
-    def draft(self, taps: Tensor, anchor: int) -> Tensor:
-        """Append `taps` to the context, and fill the block after it: [block_size, hidden]."""
-        size = self._drafter.config.block_size
-        start, taps = self.length, taps.to(self._embedding.dtype)
-        self.length += len(taps)
-        self._cache.reserve(self.length + size)
-        if len(taps) > size:  # a prompt
-            self._write_context(taps[:-1], start)
-            start, taps = self.length - 1, taps[-1:]
-        return self._cache.run(self._step, size, taps, start, self.length, anchor)
+    def start(self, taps: Tensor) -> None:
+        """Replace the context with a prompt's."""
+        self.length = len(taps)
+        self._cache.reserve(self.length + self._size)
+        self._write_context(taps, 0)
+
+    @torch.no_grad()
+    def draft(self, anchor: int) -> Tensor:
+        """Fill the block after the context: [block_size, hidden]."""
+        self._cache.reserve(self.length + self._size)
+        return self._cache.run("draft", self._fill_block, self._size, self.length, anchor)
+
+    @torch.no_grad()
+    def offer(self, taps: Tensor) -> None:
+        """Write the verified block's rows. They count as context once they are kept."""
+        self._cache.run("context", self._write_context, self._size, taps, self.length)
+
+    def keep(self, count: int) -> None:
+        self.length += count
 
     def _write_context(self, taps: Tensor, start: Tensor | int) -> None:
         positions = start + torch.arange(len(taps), device=taps.device)
-        new = [part for pair in self._drafter.context(taps, positions) for part in pair]
+        pairs = self._drafter.context(taps.to(self._embedding.dtype), positions)
+        new = [part for pair in pairs for part in pair]
         self._cache.rows.index_copy_(3, positions, torch.stack(new).unflatten(0, (-1, 2)))
 
-    def _step(self, taps: Tensor, start: Tensor, length: Tensor, anchor: Tensor) -> Tensor:
-        self._write_context(taps, start)
+    def _fill_block(self, length: Tensor, anchor: Tensor) -> Tensor:
         drafter, block = self._drafter, Blocks(length, torch.zeros_like(length), anchor)
         slots, rotation = drafter.masked_blocks(block, self._embedding)
         runs = {window: self._runs(block, window) for window in set(drafter.config.windows)}
@@ -60,3 +71,12 @@ class Drafting:
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
         mixed = self._cache.attend(layer, query, key, value, runs, query.shape[-1] ** -0.5)
         return mixed.transpose(0, 1)[None]
+
+
+def _with_fused_rotation(drafter: Drafter) -> Drafter:
+    from .fused_rotation import norm_and_rotate
+
+    twin = copy.deepcopy(drafter, {id(weight): weight for weight in drafter.parameters()})
+    for layer in twin.layers:
+        layer.self_attn.norm_and_rotate = norm_and_rotate
+    return twin

@@ -5,7 +5,7 @@ Launching a decoding step's kernels takes far longer than running them, so steps
 
 import threading
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -28,16 +28,16 @@ class Runs(NamedTuple):
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: object
+    output: Any
 
 
-class FixedCache(Generic[Output]):
+class FixedCache:
     """Past the caller's length are leftovers that no run includes. So a rollback is free."""
 
     def __init__(self, layers: int, heads: int, head_dim: int, like: Tensor, replays: bool) -> None:
         self.rows = like.new_zeros(layers, 2, heads, 0, head_dim)  # keys, then values
         self._replays, self._used = replays, 0
-        self._recordings: dict[int, _Recording] = {}
+        self._recordings: dict[str, _Recording] = {}
 
     def reserve(self, count: int) -> None:
         """The next step uses the first `count` rows."""
@@ -58,23 +58,34 @@ class FixedCache(Generic[Output]):
 
         return split_attention(query[0], own, runs.first, runs.end, scale)
 
-    def run(self, step: Callable[..., Output], size: int, rows: Tensor, *numbers: int) -> Output:
-        """Call `step` with up to `size` rows, and each number as a tensor of shape [1].
+    def run(
+        self, name: str, step: Callable[..., Output], size: int, *inputs: Tensor | int
+    ) -> Output:
+        """Call `step`, with each number as a tensor of shape [1].
 
-        A replay has leftovers after the given rows, and its output lasts until the next.
+        In a replay, tensors have `size` rows, with leftovers after the given ones, and the output
+        lasts until the next replay of that name.
         """
-        recording = self._recordings.get(size)
-        if recording is None:
-            tensors = [torch.full((1,), number, device=rows.device) for number in numbers]
-            if not self._replays:
-                return step(rows, *tensors)
-            padded = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
-            recording = self._recordings[size] = _record(step, [padded, *tensors])
-        recording.inputs[0][: len(rows)] = rows
-        for fixed, number in zip(recording.inputs[1:], numbers, strict=True):
-            fixed.fill_(number)
+        if not self._replays:
+            return step(
+                *(each if isinstance(each, Tensor) else self._fixed(each, 1) for each in inputs)
+            )
+        if name not in self._recordings:
+            self._recordings[name] = _record(step, [self._fixed(each, size) for each in inputs])
+        recording = self._recordings[name]
+        for fixed, given in zip(recording.inputs, inputs, strict=True):
+            if isinstance(given, Tensor):
+                fixed[: len(given)] = given
+            else:
+                fixed.fill_(given)
         recording.graph.replay()
-        return recording.output  # type: ignore[return-value]
+        output: Output = recording.output
+        return output
+
+    def _fixed(self, given: Tensor | int, size: int) -> Tensor:
+        if isinstance(given, Tensor):
+            return torch.cat([given, given.new_zeros(size - len(given), *given.shape[1:])])
+        return torch.full((1,), given, device=self.rows.device)
 
 
 def attend_to_runs(

@@ -30,7 +30,7 @@ class FixedSession:
                     weight=module.weight,
                     eps=module.variance_epsilon,
                 )
-        self._cache: FixedCache[Pass] = FixedCache(
+        self._cache = FixedCache(
             len(target.layers),
             target.info.config.num_key_value_heads,
             target.layers[0].self_attn.head_dim,
@@ -45,21 +45,21 @@ class FixedSession:
         return self._forward(ids, 0, with_taps=with_taps, last_only=True)
 
     def step(self, token: int) -> Tensor:
-        logits = self._run(torch.full((1,), token, device=self._target.device), 1).logits
+        logits = self._run("plain", token, 1, with_taps=False).logits
         self.keep(1)
         return logits
 
     def verify(self, block: Tensor) -> Pass:
-        logits, taps = self._run(block, self._block_size)
+        logits, taps = self._run("block", block, self._block_size, with_taps=True)
         return Pass(logits[: len(block)], taps[: len(block)])
 
     def keep(self, count: int) -> None:
         self._length += count
 
-    def _run(self, ids: Tensor, size: int) -> Pass:
+    def _run(self, name: str, ids: Tensor | int, size: int, with_taps: bool) -> Pass:
         self._cache.reserve(self._length + size)
-        forward = functools.partial(self._forward, with_taps=size > 1, last_only=False)
-        return self._cache.run(forward, size, ids, self._length)
+        forward = functools.partial(self._forward, with_taps=with_taps, last_only=False)
+        return self._cache.run(name, forward, size, ids, self._length)
 
     def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, last_only: bool) -> Pass:
         positions = start + torch.arange(len(ids), device=ids.device)
@@ -84,7 +84,7 @@ def _attend(
     _mask: None,
     *,
     scaling: float,
-    fixed_cache: FixedCache[Pass],
+    fixed_cache: FixedCache,
     runs: Runs,
     **_others: object,
 ) -> tuple[Tensor, None]:

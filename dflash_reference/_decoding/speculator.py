@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 
 import torch.nn.functional as F
-from torch import Tensor
 
 from .._model.drafter import Drafter
 from .._target import Target
@@ -32,8 +31,8 @@ class Speculator:
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
-        self._drafting.length = 0
         logits, taps = self._session.start(prompt, with_taps=True)
+        self._drafting.start(taps)
         tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
         while True:
             stops = [at for at, token in enumerate(tokens) if token in self._stop_tokens]
@@ -41,15 +40,16 @@ class Speculator:
             remaining -= len(tokens)
             if stops or not remaining:
                 return
-            # Only `judge` waits for the device.
-            drafts = self._propose(taps, tokens[-1]).first(remaining - 1)
+            drafts = self._propose(tokens[-1]).first(remaining - 1)
             logits, taps = self._session.verify(F.pad(drafts.tokens, (1, 0), value=tokens[-1]))
-            tokens = self.chooser.judge(logits, drafts)
+            verdict = self.chooser.judge(logits, drafts)
+            self._drafting.offer(taps)  # work for the device while the host reads the verdict
+            tokens = verdict.tokens()
             self._session.keep(len(tokens))
-            taps = taps[: len(tokens)]
+            self._drafting.keep(len(tokens))
 
-    def _propose(self, taps: Tensor, anchor: int) -> Drafts:
-        return self.chooser.propose(self._drafting.draft(taps, anchor), self._ends)
+    def _propose(self, anchor: int) -> Drafts:
+        return self.chooser.propose(self._drafting.draft(anchor), self._ends)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
         """As fast a target as `speculate` has, so that a speed-up is the drafter's alone."""

@@ -31,11 +31,6 @@ def rotation_at(positions: Tensor, config: DrafterConfig) -> Rotation:
     return rotation_of(positions, config.head_dim, config.rope_theta, config.rope_scaling)
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
-
-
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -47,14 +42,21 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
 
+    @staticmethod
+    def norm_and_rotate(norm: nn.RMSNorm, heads: Tensor, rotation: Rotation) -> Tensor:
+        heads = norm(heads)
+        (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation
+        halves = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat(halves, -1).to(heads.dtype)
+
     def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
-        keys = self.k_norm(self._heads(self.k_proj(rows)))
-        return _rotate(keys, rotation), self._heads(self.v_proj(rows))
+        keys = self.norm_and_rotate(self.k_norm, self._heads(self.k_proj(rows)), rotation)
+        return keys, self._heads(self.v_proj(rows))
 
     def forward(
         self, slots: Tensor, rotation: Rotation, context: KeysValues, mask: Any, attend: Attend
     ) -> Tensor:
-        query = _rotate(self.q_norm(self._heads(self.q_proj(slots))), rotation)
+        query = self.norm_and_rotate(self.q_norm, self._heads(self.q_proj(slots)), rotation)
         key, value = append_rows(context, self.keys_values(slots, rotation))
         mixed = attend(query[None], key[None], value[None], mask)[0]
         output: Tensor = self.o_proj(mixed.transpose(0, 1).flatten(1))

@@ -58,7 +58,8 @@ def configure_varied(configure, tmp_path):
 
 
 def check_matches_one_eager_cpu_thread(configure, cache, tolerance, **changes):
-    eager, compiled = configure(), configure(**changes)
+    compiled = configure(**changes)
+    eager = configure(position_weights=compiled.position_weights)
     misses, late, give_ups = in_fresh_process(train_and_count, compiled, cache)
     train(eager)
     assert misses >= 2

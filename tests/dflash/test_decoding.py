@@ -12,6 +12,7 @@ from dflash_reference._decoding.fixed_session import FixedSession
 from dflash_reference._decoding.speculator import Speculator
 from dflash_reference._target import TargetInfo
 
+from .drafters import ROPES
 from .tiny import TARGETS, distance, fill_blocks, make_drafter
 
 PROMPT = list(range(40, 52))
@@ -21,8 +22,8 @@ MISTAKES = [0, 2, None, 1, 0]
 class Scripted(Speculator):
     """Drafts the right continuation, but for one wrong token at a slot that `mistakes` picks."""
 
-    def __init__(self, target, mistakes):
-        self.drafter = make_drafter(target_layer_ids=(0,)).to(target.device)
+    def __init__(self, target, mistakes, **shape):
+        self.drafter = make_drafter(target_layer_ids=(0,), **shape).to(target.device)
         super().__init__(target, self.drafter)
         self._mistakes, self._stop_tokens, self.blocks = itertools.cycle(mistakes), set(), {}
         self.expected = list(PROMPT)
@@ -30,20 +31,20 @@ class Scripted(Speculator):
             ids = torch.tensor([self.expected], device=target.device)
             self.expected.append(int(target.model(ids, use_cache=False).logits[0, -1].argmax()))
 
-    def _propose(self, taps, anchor):
-        block = self._drafting.draft(taps, anchor).clone()
+    def _propose(self, anchor):
+        block = self._drafting.draft(anchor).clone()
         position, wrong = self._drafting.length, next(self._mistakes)
         self.blocks[position] = block
         right = self.expected[position + 1 : position + 4]
         drafts = [(token + 1) % 256 if at == wrong else token for at, token in enumerate(right)]
-        return Drafts(torch.tensor(drafts, device=taps.device))
+        return Drafts(torch.tensor(drafts, device=block.device))
 
 
 def load(folder, device="cpu"):
     return TargetInfo(folder).load(torch.device(device), torch.float32)
 
 
-def assert_exact(speculator):
+def assert_exact(speculator, tolerance=2e-3):
     """The output is plain greedy's, and each block is the one that training would have filled."""
     target, expected = speculator.target, speculator.expected[: len(PROMPT) + 40]
     speculator.blocks.clear()
@@ -58,7 +59,7 @@ def assert_exact(speculator):
     taps, _ = target.hidden_states(ids, [0])
     trained = fill_blocks(speculator.drafter, taps, anchors, ids[anchors], target.ends.embedding)
     decoded = torch.cat(list(speculator.blocks.values()))
-    torch.testing.assert_close(decoded, trained, atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(decoded, trained, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("kind", TARGETS)
@@ -85,13 +86,20 @@ def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
     assert_exact(speculator)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_an_unusual_drafter_decodes_as_it_trained(target_folder, is_causal, device):
+    shape = {"is_causal": is_causal, "head_dim": 24, **ROPES["yarn"]}
+    assert_exact(Scripted(load(target_folder(), device), MISTAKES, **shape))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe"])
 def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
     monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind), "cuda"), MISTAKES)
-    assert_exact(speculator)
-    assert_exact(speculator)
+    for _ in range(2):  # flash-linear-attention rounds float32 to 10 bits in its products
+        assert_exact(speculator, tolerance=2e-2 if kind.startswith("qwen3_5") else 2e-3)
     is_replayed = kind in ("llama", "qwen2", "qwen3")
     assert isinstance(speculator._session, FixedSession) == is_replayed
     assert ("without CUDA graphs" in caplog.text) != is_replayed

@@ -16,6 +16,8 @@ import tracemalloc
 import anyio
 import pytest
 
+pytest.importorskip("httpx2")
+
 from dflash_reference import InputError, regenerate
 from dflash_reference._cli import run
 from dflash_reference._errors import RunError

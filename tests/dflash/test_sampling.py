@@ -7,7 +7,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from dflash_reference import InputError, evaluate, generate, train
-from dflash_reference._decoding.choosing import Drafts, Sampler
+from dflash_reference._decoding.choosing import Drafts, Sampler, Verdict
 from dflash_reference._decoding.speculator import Speculator
 
 from .test_decoding import PROMPT, load
@@ -29,8 +29,9 @@ class ForgetsTheDraft(Sampler):
     """The usual mistake: after a rejection it draws from p, and not from p - q."""
 
     def judge(self, logits, drafts):
-        *kept, _ = super().judge(logits, drafts)
-        return [*kept, self.choose(logits[len(kept), None])]
+        kept = len(super().judge(logits, drafts).tokens()) - 1
+        last = self._draw(self.chances(logits[kept, None]))
+        return Verdict(torch.tensor([kept]), drafts.tokens, last)
 
 
 @pytest.mark.parametrize("kind", [Sampler, ForgetsTheDraft])
@@ -42,7 +43,9 @@ def test_three_tokens_have_the_joint_distribution_of_a_markov_chain(kind):
         tokens = [0]
         while len(tokens) < 4:
             drafts = Drafts(chooser._draw(drafted), drafted)
-            tokens += chooser.judge(chain[[tokens[-1], *drafts.tokens.tolist()]].log(), drafts)
+            tokens += chooser.judge(
+                chain[[tokens[-1], *drafts.tokens.tolist()]].log(), drafts
+            ).tokens()
         counts[tuple(tokens[1:4])] += 1
     joint = torch.einsum("a,ab,bc->abc", chain[0], chain, chain)
     fit = p_value(counts.flatten(), joint.flatten())
