@@ -46,7 +46,7 @@ class _Size:
     epochs: int
 
 
-_WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=768, epochs=3)
+_WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=1024, epochs=3)
 _WITHOUT = _Size("float32", prompts=512, epochs=3)
 
 

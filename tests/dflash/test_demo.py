@@ -22,15 +22,18 @@ from .tiny import write_rows
 TAPS = [0, 2]
 
 
-def load(folder):
-    return TargetInfo(folder).load(torch.device("cpu"), torch.float32)
+def load(folder, device="cpu"):
+    return TargetInfo(folder).load(torch.device(device), torch.float32)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral_sliding"])
-def test_answers_and_their_states_are_those_of_single_prompts(target_folder, monkeypatch, kind):
+def test_answers_and_their_states_are_those_of_single_prompts(
+    target_folder, monkeypatch, kind, device
+):
     monkeypatch.setattr(answers, "_MOST_ROWS", 3)
     monkeypatch.setattr(answers, "_PREFILL_ROWS", 2)
-    target = load(target_folder(kind))
+    target = load(target_folder(kind), device)
     prompts = [[7, 8, 9, *range(20 * count, 21 * count)] for count in (9, 0, 4, 1, 6)]
     stop = complete(target, prompts[:1], 6)[0].ids[3]
     monkeypatch.setattr(Target, "stop_tokens", {stop})
@@ -43,7 +46,7 @@ def test_answers_and_their_states_are_those_of_single_prompts(target_folder, mon
         assert (answer.states is None) == (kind == "mistral_sliding")
         expected = target.hidden_states(torch.tensor(prompt + answer.ids), TAPS)
         for (found,), wanted in zip(answer.states or (), expected, strict=False):
-            torch.testing.assert_close(found[:-1], wanted[:-1], atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(found[:-1], wanted[:-1].cpu(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("labels", ["data", "target"])
