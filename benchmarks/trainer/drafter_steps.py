@@ -1,9 +1,6 @@
 """One drafter step, ours and two baselines'. Each draws anchors, builds masks and runs backward."""
 
 import functools
-import importlib
-import sys
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
-from common import DEVICE, DTYPE, ON_GPU, Size, random_matrix, random_weights
+from common import DEVICE, ON_GPU, Size, random_matrix, random_weights
+from specforge_peer import specforge_model
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -130,46 +127,10 @@ class SpecForgeStep(Step):
 
     def __init__(self, size: Size, folder: Path) -> None:
         super().__init__(size)
-        # Its __init__ files import the whole framework, so the packages are set up without them.
-        for package in (
-            "",
-            ".algorithms",
-            ".algorithms.common",
-            ".core",
-            ".modeling",
-            ".modeling.draft",
-        ):
-            module = sys.modules[f"specforge{package}"] = types.ModuleType(f"specforge{package}")
-            module.__path__ = [str(folder.joinpath(*module.__name__.split(".")))]
-        family = importlib.import_module("specforge.algorithms.common.dflash_family_model")
-
-        ours, backend = self.config, "flex_attention" if ON_GPU else "sdpa"
-        same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim", "sliding_window")
-        same += ("num_attention_heads", "num_key_value_heads", "block_size", "num_target_layers")
-        config = transformers.Qwen3Config(
-            **{name: getattr(ours, name) for name in same},
-            num_hidden_layers=len(ours.layer_types),
-            layer_types=list(ours.layer_types),
-            use_sliding_window=True,
-            rope_parameters={"rope_type": "default", "rope_theta": ours.rope_theta},
-            dflash_config={"target_layer_ids": list(ours.target_layer_ids)},
+        self._model = specforge_model(
+            folder, self.config, self.ends, num_anchors=size.anchors, loss_decay_gamma=_DECAY
         )
-        config._attn_implementation = backend
-        with DEVICE:
-            drafter = family.DFlashDraftModel(config).to(DTYPE)
-        drafter.load_state_dict(random_weights(ours))
-        head = torch.nn.Linear(ours.hidden_size, ours.vocab_size, bias=False, device="meta")
-        head.weight = torch.nn.Parameter(self.ends.head, requires_grad=False)
-        self._model = family.OnlineDFlashModel(
-            drafter,
-            head,
-            torch.nn.Embedding.from_pretrained(self.ends.embedding),
-            mask_token_id=ours.mask_token_id,
-            block_size=ours.block_size,
-            attention_backend=backend,
-            num_anchors=size.anchors,
-            loss_decay_gamma=_DECAY,
-        )
+        self._model.draft_model.load_state_dict(random_weights(self.config))
         self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)[None]
 
     def __call__(self) -> None:

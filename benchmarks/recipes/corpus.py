@@ -1,0 +1,75 @@
+"""The target's answers and hidden states, made once for all recipes, and acceptance on them."""
+
+import hashlib
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_reference._data.samples import Sample
+from dflash_reference._data.sources import Source
+from dflash_reference._demo.answers import write_answers
+from dflash_reference._model.drafter import Drafter, FrozenEnds
+from dflash_reference._model.masks import Blocks
+from dflash_reference._progress import ProgressDisplay
+from dflash_reference._target import Target
+
+ANSWER_TOKENS = 64  # as in `eval`
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    taps: Tensor
+    final: Tensor
+
+    @property
+    def sample(self) -> Sample:
+        ids = np.array(self.prompt + self.answer, np.int32)
+        return Sample(ids, np.arange(len(ids)) >= len(self.prompt))
+
+
+def read_prompts(target: Target, path: Path, count: int | None = None) -> list[list[int]]:
+    conversations = itertools.islice(Source(path).read(need_answers=False), count)
+    return [target.info.prompt_ids(each, ANSWER_TOKENS) for each in conversations]
+
+
+def answer(
+    target: Target, prompts: list[list[int]], taps: tuple[int, ...], cache: Path
+) -> list[Example]:
+    key = repr((target.info.name, prompts, taps, ANSWER_TOKENS))
+    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
+    if not path.exists():
+        with ProgressDisplay("answer") as display:
+            answers = write_answers(target, prompts, ANSWER_TOKENS, taps, display.count)
+        cache.mkdir(parents=True, exist_ok=True)
+        rows = [(ids, *(torch.cat(list(each)) for each in states)) for ids, _, states in answers]
+        torch.save(rows, path.with_suffix(".partial"))
+        path.with_suffix(".partial").replace(path)
+    return [Example(prompt, *row) for prompt, row in zip(prompts, torch.load(path), strict=True)]
+
+
+@torch.no_grad()
+def acceptance_length(drafter: Drafter, ends: FrozenEnds, examples: list[Example]) -> float:
+    """As `eval` counts it. Greedy output is the target's own, so only the drafter need run.
+
+    All examples take a pass together, and only the blocks that decoding reaches meet the head.
+    """
+    size, filled = drafter.config.block_size, []
+    for example in examples:
+        tokens = torch.tensor(example.answer)
+        anchors = len(example.prompt) + torch.arange(len(tokens))
+        blocks = Blocks(anchors, torch.zeros_like(anchors), tokens)
+        hidden = drafter(drafter.extend_cache([], example.taps), blocks, ends.embedding)
+        filled.append(hidden.view(len(tokens), size, -1)[:, 1:])
+    done, passes = [1] * len(examples), 0
+    while left := [row for row, each in enumerate(examples) if done[row] < len(each.answer)]:
+        hidden = torch.cat([filled[row][done[row] - 1] for row in left])
+        for row, drafts in zip(left, ends.logits(hidden).argmax(-1).split(size - 1), strict=True):
+            pairs = zip(drafts.tolist(), examples[row].answer[done[row] :], strict=False)
+            done[row] += [*(draft == token for draft, token in pairs), False].index(False) + 1
+        passes += len(left)
+    return sum(len(each.answer) - 1 for each in examples) / passes
