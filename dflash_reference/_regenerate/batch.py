@@ -30,7 +30,7 @@ class Sampler:
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         """Return scores whose argmax is the drawn token."""
-        logits = scores.double() / self._temperature
+        logits = (scores.double() - scores.amax(-1, keepdim=True)) / self._temperature
         for keep_likeliest in self._filters:
             logits = keep_likeliest(ids, logits)
         sums = logits.softmax(-1).cumsum(-1)

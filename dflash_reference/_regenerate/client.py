@@ -25,8 +25,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 1.0, 60.0, 3600.0
 _REFUSALS, _PASSING = (400, 413, 422), (408, 409, 425, 429)
 _REMEDIES = {
     **dict.fromkeys([401, 403], f"put the server's API key in {KEY_VARIABLE}"),
-    404: "check --server, which usually ends in /v1, and --model",
+    404: "check --model, and --server, which may be the whole address up to /chat/completions",
 }
+_BAD_REPLY = "a bad reply"
+_LOOPBACK = re.compile(r"localhost|::1|0\.0\.0\.0|127(\.[0-9]+){3}")
 
 
 class Refused(Exception):
@@ -49,12 +51,20 @@ class Client:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds a space or a character that is not ASCII")
-        self.http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            timeout=None,  # its timeouts start anew with each byte
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
-        )
+        try:
+            self.http = httpx2.AsyncClient(
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+                timeout=None,  # its timeouts start anew with each byte
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+                # A proxy would take this machine's address for its own.
+                trust_env=self.url.scheme == "https" or not _LOOPBACK.fullmatch(self.url.host),
+            )
+        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+            # The others quote the proxy's address, which may hold a secret.
+            cause = one_line(error) if isinstance(error, ImportError | OSError) else "a bad address"
+            raise InputError(f"cannot use *_PROXY or SSL_CERT_FILE as they are: {cause}") from None
         self._reported: set[str] = set()
+        self._gives_reasons: bool | None = None
 
     async def ask(self, request: Mapping[str, Any]) -> Reply:
         pause = _FIRST_PAUSE
@@ -84,8 +94,23 @@ class Client:
             raise Unanswered(f"{what}: {cause}", was_reached=was_reached) from None
         if not response.is_success:
             raise self._error_for(response)
-        if (reply := parse_reply(response.content)) is None:
-            raise Unanswered("the reply is not a finished chat completion")
+        return self._reply_in(response, request["max_tokens"])
+
+    def _reply_in(self, response: httpx2.Response, max_tokens: int) -> Reply:
+        """The first reply shows whether one without a `finish_reason` is usual, or broken off."""
+        try:
+            reply = parse_reply(response.content, max_tokens)
+        except ValueError as error:
+            raise Unanswered(f"{_BAD_REPLY}: {self._quoted(str(error))}") from None
+        if self._gives_reasons is None:
+            self._gives_reasons = reply.has_reason
+            if not reply.has_reason:
+                _log.warning(
+                    "The server gives no finish_reason, so an answer is taken as whole unless the "
+                    "server counts --max-new-tokens in it."
+                )
+        if self._gives_reasons and not reply.has_reason:
+            raise Unanswered("the reply has no finish_reason")
         return reply
 
     def _error_for(self, response: httpx2.Response) -> Exception:
@@ -111,6 +136,8 @@ class Client:
 def kind_of(error: Exception) -> str:
     """Its message without the lengths and ids in it, so that rows can be counted by it."""
     what, colon, detail = str(error).partition(": ")
+    if what == _BAD_REPLY:  # it may quote an answer, and no two are alike
+        return what
     return what + colon + re.sub(r"\b\w*\d[\w-]*", "N", detail)
 
 
@@ -132,7 +159,8 @@ def _message_in(response: httpx2.Response) -> str:
     try:
         found = response.json()
     except (ValueError, RecursionError):
-        return response.text.strip() or response.reason_phrase
+        text = response.text.strip()
+        return text if text and not text.startswith("<") else response.reason_phrase
     for key in ("error", "detail", "message"):
         found = found.get(key, found) if isinstance(found, dict) else found
     return str(found)

@@ -14,9 +14,12 @@ class Output:
         self.path = Path(os.path.expanduser(out))
         if self.path.suffix.lower() != ".jsonl":
             raise InputError(f"--out must name a file that ends in .jsonl, not {str(out)!r}")
-        if source.reads(self.path):
-            raise InputError(f"--out {self.path} is part of --data: keep the two apart")
         self.progress = self.path.with_name(f"{self.path.name}.progress")
+        # A folder or a glob that did not hold the output in the first run may hold it now.
+        if source.reads(self.path) and not (
+            os.path.isdir(self.progress) and source.hold_out(Source(self.path))
+        ):
+            raise InputError(f"--out {self.path} is part of --data: keep the two apart")
 
     def check_replaceable(self, journal: Journal) -> None:
         if not os.path.lexists(self.path):

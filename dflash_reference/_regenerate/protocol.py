@@ -9,8 +9,11 @@ from .._data.rows import REASONING_KEYS, Columns, Conversation, Message, parse_r
 from .settings import Decoding
 
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
-_NATURAL_ENDS = ("stop", "tool_calls", "function_call", "eos_token", "stop_sequence")
-_CUT, _FILTERED = "length", "content_filter"
+_NATURAL_ENDS = (
+    *("stop", "tool_calls", "function_call"),
+    *("end_turn", "eos", "eos_token", "stop_sequence"),
+)
+_CUTS, _FILTERED = ("length", "max_tokens", "model_length"), "content_filter"
 
 
 class Reply(NamedTuple):
@@ -18,6 +21,7 @@ class Reply(NamedTuple):
     tokens: int | None
     is_cut: bool
     is_filtered: bool
+    has_reason: bool  # for its end
 
 
 def request_fields(model: str, decoding: Decoding) -> dict[str, Any]:
@@ -58,18 +62,20 @@ def prompt_fields(conversation: Conversation, thinking: bool | None) -> dict[str
     return {"messages": messages, **({"tools": tools} if tools else {})}
 
 
-def parse_reply(body: bytes) -> Reply | None:
-    """None if it is malformed. Without a known `finish_reason`, an answer may be half of one."""
+def parse_reply(body: bytes, max_tokens: int) -> Reply:
+    """Raises ValueError if it is malformed, or ends for a reason that may leave half an answer."""
     try:
         document = json.loads(body)
         choice = document["choices"][0]
-        message, end = _answer_in(choice["message"]), choice["finish_reason"]
+        message, end = _answer_in(choice["message"]), str(choice.get("finish_reason") or "").lower()
         tokens = (document.get("usage") or {}).get("completion_tokens")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
-    if end not in (*_NATURAL_ENDS, _CUT, _FILTERED):
-        return None
-    return Reply(message, tokens if type(tokens) is int else None, end == _CUT, end == _FILTERED)
+        raise ValueError(f"no chat completion in {body.decode(errors='replace')}") from None
+    if end and end not in (*_NATURAL_ENDS, *_CUTS, _FILTERED):
+        raise ValueError(f"its finish_reason is {end!r}")
+    tokens = tokens if type(tokens) is int else None
+    is_cut = end in _CUTS if end else (tokens or 0) >= max_tokens
+    return Reply(message, tokens, is_cut, end == _FILTERED, bool(end))
 
 
 def _answer_in(raw: dict[str, Any]) -> Message:

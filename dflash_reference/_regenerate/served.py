@@ -62,12 +62,13 @@ class ServedEngine:
     async def _agree_on_fields(self) -> None:
         """Strict servers refuse the fields that others need."""
         neutral = neutral_fields(self._decoding)
+        greeting = self._fields | _GREETING | ({"seed": 0} if self._decoding.temperature else {})
         try:
             try:
-                await self._client.ask(neutral | self._fields | _GREETING)
+                await self._client.ask(neutral | greeting)
                 self._fields = neutral | self._fields
             except Refused as error:
-                await self._client.ask(self._fields | _GREETING)
+                await self._client.ask(greeting)
                 _log.warning(
                     "The server's own defaults for %s apply, as it refuses those fields (%s).",
                     ", ".join(sorted(neutral.keys() - self._fields.keys())),
@@ -84,9 +85,12 @@ class ServedEngine:
             try:
                 reply = await self._client.ask(request)
             except Refused as error:
+                await self._check_server()
                 row.refuse(kind_of(error))
             except Unanswered as error:
-                await self._check_server(error)
+                if not error.was_reached:
+                    raise self._unusable(error) from None
+                await self._check_server()
                 row.fail(kind_of(error))
             else:
                 if reply.is_filtered:
@@ -95,10 +99,8 @@ class ServedEngine:
                     row.answer(reply.message, reply.tokens, reply.is_cut)
         return row
 
-    async def _check_server(self, failure: Unanswered) -> None:
-        """Stop if the server is down. Rows that fail together share one check."""
-        if not failure.was_reached:
-            raise self._unusable(failure)
+    async def _check_server(self) -> None:
+        """Stop if the fault is not a row's. Rows that fail together share one check."""
         checks = self._checks
         async with self._one_check:
             if checks == self._checks:
@@ -110,7 +112,7 @@ class ServedEngine:
 
     def _unusable(self, error: Exception) -> RunError:
         if isinstance(error, Refused):
-            remedy = "check --model, --max-new-tokens, --top-k and --thinking"
+            remedy = "check --model, --max-new-tokens, --temperature, --top-k and --thinking"
             return RunError(f"{self._client.url} refuses every request: {error}. Remedy: {remedy}")
-        remedy = "check the server and --server, or raise --retries or --timeout"
+        remedy = "check the server and --server, lower --concurrency, or raise --timeout"
         return RunError(f"{self._client.url} gives no answers: {error}. Remedy: {remedy}")

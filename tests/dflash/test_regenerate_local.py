@@ -175,3 +175,8 @@ def test_a_cut_answer_teaches_no_ending(template, message, learned):
     row = conversation(["u hi", {"role": "assistant", "finish_reason": "length", **message}])
     ((_, supervised),) = marked(row, template)
     assert supervised == learned
+
+
+def test_the_lowest_temperature_is_greedy():
+    scores = torch.tensor([[1.0, 3.0, 2.0]])
+    assert Sampler([0], temperature=1e-320)(None, scores).argmax() == 1

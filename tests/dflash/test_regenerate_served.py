@@ -68,7 +68,6 @@ class Setup:
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv(client.KEY_VARIABLE, raising=False)
     with ChatServer() as server:
         yield Setup(tmp_path, server)
@@ -193,11 +192,59 @@ def test_passing_faults_are_retried_with_growing_pauses(job, pauses):
     faults = [error(500), error(503), error(408), HANG_UP, Response(200, b"<html>")]
     faults += [Response(200, body) for body in ([], {"choices": []}, {"error": "late"})]
     faults += [completion("half", "abort"), completion({"not": "text"}), completion("\ud83d")]
+    faults += [completion("half", None)]
     job.server.script(b=faults)
     assert job.run(retries=len(faults)).remaining == 0
     assert contents(job.out) == ANSWERED
     assert len(pauses) == len(faults)
     assert all(0.5 <= pause / min(2**number, 60) <= 1 for number, pause in enumerate(pauses))
+
+
+def test_a_server_may_give_no_reasons_or_its_own(job, caplog):
+    bare = Response(200, {"choices": [{"message": {"content": "hi"}}]})
+    others = {"b": completion("x", None), "c": completion("x", "EOS")}
+    others["d"] = completion("x", "max_tokens")
+    job.server.reply = lambda prompt, _: others.get(prompt, bare)
+    assert job.run(max_new_tokens=3).new_tokens is None
+    ends = [row["messages"][-1].get("finish_reason") for row in read_rows(job.out)]
+    assert ends == [None, "length", None, "length", None]
+    assert caplog.text.count("gives no finish_reason") == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (Response(200, {"error": "not loaded"}), "no chat completion in .*not loaded"),
+        (completion("half", "abort"), "finish_reason is 'abort'"),
+        (Response(502, b"<html>...</html>"), r"HTTP 502: Bad Gateway\. Remedy"),
+    ],
+)
+def test_a_reply_that_is_no_answer_is_described(job, reply, cause):
+    job.server.reply = lambda *_: reply
+    with pytest.raises(RunError, match=cause):
+        job.run(retries=0)
+
+
+def test_a_server_that_takes_no_seed_is_asked_for_no_row(job):
+    job.server.reply = lambda _, request: "seed" in request and error(400, "no seed")
+    with pytest.raises(RunError, match=r"refuses every request.*no seed"):
+        job.run(temperature=1)
+    assert not job.server.asked
+
+
+def test_a_local_server_needs_no_proxy_and_a_bad_proxy_is_named(job, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("all_proxy", job.server.url.replace("http://", "odd://me:sesame@"))
+    with pytest.raises(InputError, match="_PROXY") as failure:
+        job.run(server=job.server.url.replace("http", "https"))
+    assert "sesame" not in str(failure.value)
+    assert job.run().rewritten == 5
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/chat/completions"])
+def test_the_address_may_be_short_or_whole(job, path):
+    assert job.run(server=job.server.url.replace("/v1", path), limit=1).rewritten == 1
 
 
 def test_retry_after_is_obeyed(job, pauses):
@@ -250,7 +297,7 @@ def test_a_closed_port_is_named(job):
             job.run(server=f"http://127.0.0.1:{deaf.getsockname()[1]}")
 
 
-@pytest.mark.parametrize("reply", [error(502), error(401)])
+@pytest.mark.parametrize("reply", [error(502), error(401), error(400)])
 def test_a_server_that_goes_down_stops_the_run(job, reply):
     job.server.reply = lambda *_: reply if "c" in job.server.asked else None
     with pytest.raises(RunError, match=f"HTTP {reply.status}") as failure:
@@ -414,6 +461,14 @@ def test_no_file_of_the_users_is_overwritten(job):
     with pytest.raises(InputError, match="has changed since"):
         job.run()
     assert job.out.read_text() == "edited"
+
+
+def test_an_output_in_the_datas_folder_is_not_read_on_resuming(job):
+    job.run(data=job.data.parent, limit=2)
+    assert job.run(data=job.data.parent).rows == 5
+    assert contents(job.out) == ANSWERED
+    with pytest.raises(InputError, match="is part of --data"):
+        job.run(data=job.out)
 
 
 def test_rows_behind_a_slow_one_wait_on_disk(job):
