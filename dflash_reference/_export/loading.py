@@ -42,7 +42,9 @@ def load_drafter(folder: str | Path) -> Exported:
         config = parse_config(document)
         weights = _read_weights(local)
     except KeyError as error:
-        raise InputError(f"{folder} is not a DFlash drafter: config.json has no {error}") from None
+        raise InputError(
+            f"cannot load the drafter in {folder}: config.json has no {error}"
+        ) from None
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"cannot load the drafter in {folder}: {one_line(error)}") from None
     if misfit := _misfit(config, weights):
@@ -76,7 +78,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _remembered(document: dict[str, Any]) -> tuple[str | None, bool | None]:
-    ours = document.get("dflash_reference", {})
+    ours = document.get("dflash_reference") or {}
     if ours.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise ValueError("a newer release wrote it, so upgrade this package")
     target, thinking = ours.get("target"), ours.get("thinking")

@@ -132,6 +132,10 @@ def _check_sizes(config: DrafterConfig) -> None:
         raise ValueError(f"block_size cannot be {config.block_size}")
     if not (config.layer_types and config.target_layer_ids):
         raise ValueError("it needs at least one layer, and one entry in target_layer_ids")
+    taps = config.target_layer_ids
+    # vLLM would take a repeated layer once.
+    if len(set(taps)) < len(taps) or not all(type(tap) is int for tap in taps):
+        raise ValueError(f"target_layer_ids must be distinct whole numbers, not {list(taps)}")
     if not config.num_key_value_heads or config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     for window in filter(None, config.windows):

@@ -48,7 +48,12 @@ def convert(
     drafter, remembered, thinking = load_drafter(source)
     if not (name := target or remembered):
         raise InputError(f"the drafter in {source} does not record its target: give --target")
-    info = TargetInfo(name, trust_remote_code)
+    try:
+        info = TargetInfo(name, trust_remote_code)
+    except InputError as error:
+        if target:
+            raise
+        raise InputError(f"{error}. If the drafter's target has moved, give --target") from error
     info.check_fits(drafter.config)
     config, weights = _with_rising_taps(drafter.config, drafter.state_dict())
     dtype = functools.reduce(torch.promote_types, {weight.dtype for weight in weights.values()})

@@ -55,9 +55,19 @@ def test_our_own_format_loses_nothing(target_folder, tmp_path, dtype):
     torch.testing.assert_close(loaded.drafter.state_dict(), drafter.to(dtype).state_dict())
 
 
+@pytest.mark.parametrize("taps", [[2, 2], [0.0, 2.0]])
+def test_taps_that_an_engine_would_misread_are_refused(source, tmp_path, taps):
+    edit_config(source, dflash_config={"mask_token_id": 258, "target_layer_ids": taps})
+    with pytest.raises(InputError, match="must be distinct whole numbers"):
+        export(source, tmp_path / "out")
+
+
 def test_the_target_can_be_replaced_by_one_that_fits(source, target_folder, tmp_path):
-    edit_config(source, dflash_reference={})
+    edit_config(source, dflash_reference=None)
     with pytest.raises(InputError, match="give --target"):
+        export(source, tmp_path / "out")
+    edit_config(source, dflash_reference={"target": str(tmp_path / "gone")})
+    with pytest.raises(InputError, match=r"does not exist.*has moved, give --target"):
         export(source, tmp_path / "out")
     with pytest.raises(InputError, match="the drafter needs"):
         export(source, tmp_path / "out", target=target_folder("gpt2"))
