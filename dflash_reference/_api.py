@@ -149,5 +149,9 @@ def evaluate(
     speculator, prompts = load_speculator(settings, conversations)
     evaluation, trial = compare(speculator, prompts, max_new_tokens, on_prompt)
     if page:
-        write_eval_report(page, settings, speculator.target, evaluation, trial)
+        try:
+            write_eval_report(page, settings, speculator.target, evaluation, trial)
+        except Exception as error:
+            error.add_note(f"The figures were: {evaluation}")
+            raise
     return evaluation

@@ -75,6 +75,10 @@ def config_from(file: str | None, flags: dict[str, Any]) -> TrainConfig:
         if any(flags.keys() & choice for choice in choices):
             others = set().union(*(choice for choice in choices if not flags.keys() & choice))
             settings |= dict.fromkeys(others)
+    if flags.get("position_weights") == "dpace":
+        settings["loss_decay"] = None
+    if "loss_decay" in flags:
+        settings["position_weights"] = None
     settings |= flags
     if missing := [flag(name) for name in ("target", "data", "out") if name not in settings]:
         raise InputError(f"the following arguments are required: {', '.join(missing)}")

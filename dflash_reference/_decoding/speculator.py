@@ -1,11 +1,12 @@
 """Decoding with the drafter, and without."""
 
-import importlib.util
 import logging
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 
+from .._errors import one_line
 from .._model.drafter import Drafter
 from .._target import Target
 from .choosing import Chooser, Drafts, Greedy
@@ -31,22 +32,32 @@ class Speculator:
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
-        logits, taps = self._session.start(prompt, with_taps=True)
-        self._drafting.start(taps)
-        tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
+        with self._on_device():
+            logits, taps = self._session.start(prompt, with_taps=True)
+            self._drafting.start(taps)
+            tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
         while True:
             stops = [at for at, token in enumerate(tokens) if token in self._stop_tokens]
             yield tokens[: stops[0] + 1] if stops else tokens
             remaining -= len(tokens)
             if stops or not remaining:
                 return
-            drafts = self._propose(tokens[-1]).first(remaining - 1)
-            logits, taps = self._session.verify(F.pad(drafts.tokens, (1, 0), value=tokens[-1]))
-            verdict = self.chooser.judge(logits, drafts)
-            self._drafting.offer(taps)  # work for the device while the host reads the verdict
-            tokens = verdict.tokens()
-            self._session.keep(len(tokens))
-            self._drafting.keep(len(tokens))
+            with self._on_device():
+                tokens = self._draft_and_verify(tokens[-1], most_drafts=remaining - 1)
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton launches on the current device, and any thread may ask for the next tokens."""
+        return torch.cuda.device(self.target.device if self.target.device.type == "cuda" else -1)
+
+    def _draft_and_verify(self, anchor: int, most_drafts: int) -> list[int]:
+        drafts = self._propose(anchor).first(most_drafts)
+        logits, taps = self._session.verify(F.pad(drafts.tokens, (1, 0), value=anchor))
+        verdict = self.chooser.judge(logits, drafts)
+        self._drafting.offer(taps)  # work for the device while the host reads the verdict
+        tokens = verdict.tokens()
+        self._session.keep(len(tokens))
+        self._drafting.keep(len(tokens))
+        return tokens
 
     def _propose(self, anchor: int) -> Drafts:
         return self.chooser.propose(self._drafting.draft(anchor), self._ends)
@@ -73,9 +84,18 @@ class Speculator:
 
 
 def _has_triton() -> bool:
-    if not (found := importlib.util.find_spec("triton") is not None):
-        _log.warning("Decoding is several times slower without Triton: pip install triton.")
-    return found
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # which builds a module with the C compiler
+    except Exception as error:
+        _log.warning(
+            "Decoding is several times slower, as Triton does not work here: %s. It needs its "
+            "package and a C compiler.",
+            one_line(error).rstrip("."),
+        )
+        return False
+    return True
 
 
 def _session_for(target: Target, drafter: Drafter, replays: bool) -> Session:

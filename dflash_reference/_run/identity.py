@@ -116,6 +116,7 @@ def report_other_changes(stored: Path, config: TrainConfig) -> None:
     """Such as a flag that was forgotten."""
     with contextlib.suppress(InputError):
         then, now = read_config_file(stored), stored_settings(config)
+        then.setdefault("report", TrainConfig.report)  # early runs had no choice
         names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
         pair = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
         if changes := differences(next(pair), next(pair), flag):

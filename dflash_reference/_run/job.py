@@ -73,8 +73,9 @@ class Job:
         record = processes.gather(self._find_checkpoint() if self._is_leader else None)[0]
         if record:
             config = identity.inherit(config, record)
-        info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
         origin = origin_of(config, record)
+        config = origin.config
+        info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
         inputs = identity.of_target(info) | origin.inputs
         if record:
             identity.check_settings(record, config, inputs)
@@ -196,7 +197,7 @@ class Job:
     def _export(self, weights: dict[str, Tensor]) -> None:
         if self._is_leader:
             plan = self._plan
-            if plan.steps:  # an earlier start's report would be taken for this drafter's
+            if plan.steps and self._folder.drafter.exists():  # its report would be taken for ours
                 with contextlib.suppress(OSError):
                     self._folder.report.unlink()
             target, thinking = plan.target.name, plan.config.thinking

@@ -20,12 +20,11 @@ def continued_shape(
     """Only the block size may change: the weights have learned all the rest."""
     target.check_fits(stored)
     window = max(filter(None, stored.windows), default=0)
-    is_window_given = window and config.sliding_window != TrainConfig.sliding_window
     pairs: dict[str, tuple[Any, Any]] = {
         "layers": (config.layers, len(stored.layer_types)),
         "taps": (config.taps and _listed(config.taps), _listed(stored.target_layer_ids)),
         "mask_token_id": (config.mask_token_id, stored.mask_token_id),
-        "sliding_window": (config.sliding_window if is_window_given else None, window),
+        "sliding_window": (config.sliding_window, window),
     }
     for name, (given, kept) in pairs.items():
         if given not in (None, kept):

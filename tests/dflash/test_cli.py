@@ -5,6 +5,7 @@ import torch._inductor.config
 
 from dflash_reference import InputError, _demo, train
 from dflash_reference._cli import run
+from dflash_reference._flags import config_from
 from dflash_reference._target import TargetInfo
 from tests.harness import run_python
 
@@ -111,6 +112,31 @@ def test_export_and_a_sampled_eval_from_the_command_line(configure, data, tmp_pa
     assert run(["eval", "--drafter", drafter, "--data", str(data), *flags]) == 0
     assert "identical " not in capsys.readouterr().out
     assert "temperature 0.7, top-k 9" in page.read_text()
+
+
+def test_a_report_that_cannot_be_written_loses_no_figures(configure, data, tmp_path, capsys):
+    drafter, page = train(configure(steps=0)), tmp_path / f"{'x' * 300}.html"
+    flags = f"--drafter {drafter} --data {data} --limit 1 --max-new-tokens 3 --report {page}"
+    assert run(["eval", *flags.split()]) == 1
+    assert "acceptance_length=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "expected"),
+    [
+        (
+            'position_weights = "decay"\nloss_decay = 2',
+            {"position_weights": "dpace"},
+            ("dpace", None),
+        ),
+        ('position_weights = "dpace"', {"loss_decay": 3}, (None, 3)),
+        ("loss_decay = 2", {"position_weights": "decay"}, ("decay", 2)),
+    ],
+)
+def test_a_flag_switches_a_files_position_weights(tmp_path, stored, flags, expected):
+    (tmp_path / "run.toml").write_text(stored)
+    config = config_from(tmp_path / "run.toml", {"target": "t", "data": "d", "out": "o", **flags})
+    assert (config.position_weights, config.loss_decay) == expected
 
 
 def test_a_missing_cpp_compiler_is_named(configure):

@@ -55,6 +55,7 @@ main()
 
 def test_torchrun_resumes_restarts_and_matches_one_process(configure, tmp_path):
     settings = {"steps": None, "epochs": 3, "batch_size": 5}  # which leaves one for the last step
+    settings["position_weights"] = "dpace"  # whose sum of weights the processes must exchange
     train(alone := configure(**settings))
     config = train_until(configure(drafter_devices=["cpu"] * 2, **settings), 2)
     write_config_file(tmp_path / "run.toml", config)

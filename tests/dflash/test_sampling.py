@@ -9,6 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from dflash_reference import InputError, evaluate, generate, train
 from dflash_reference._decoding.choosing import Drafts, Sampler, Verdict
 from dflash_reference._decoding.speculator import Speculator
+from dflash_reference._model.drafter import FrozenEnds
 
 from .test_decoding import PROMPT, load
 from .tiny import make_drafter
@@ -34,18 +35,29 @@ class ForgetsTheDraft(Sampler):
         return Verdict(torch.tensor([kept]), drafts.tokens, last)
 
 
-@pytest.mark.parametrize("kind", [Sampler, ForgetsTheDraft])
+class DraftsGreedily(Sampler):
+    def propose(self, block, ends):
+        chances = super().propose(block, ends).chances
+        return Drafts(chances.argmax(-1), chances)
+
+
+class ReportsRawChances(Sampler):
+    def propose(self, block, ends):
+        return Drafts(super().propose(block, ends).tokens, ends.logits(block[1:]).softmax(-1))
+
+
+@pytest.mark.parametrize("kind", [Sampler, ForgetsTheDraft, DraftsGreedily, ReportsRawChances])
 def test_three_tokens_have_the_joint_distribution_of_a_markov_chain(kind):
     chain = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.3, 0.5], [0.3, 0.5, 0.2]])
-    drafted = torch.tensor([[0.2, 0.2, 0.6], [0.7, 0.3, 0.0]])
-    chooser, counts = sampler(kind=kind), torch.zeros(3, 3, 3)
+    drafted = torch.tensor([[1.0, 1.0, 1.0], [0.2, 0.2, 0.6], [0.6, 0.3, 0.1]])
+    ends = FrozenEnds(torch.eye(3), torch.eye(3), None)
+    chooser, counts = sampler(0.25, kind=kind), torch.zeros(3, 3, 3)
     for _ in range(2000):
         tokens = [0]
         while len(tokens) < 4:
-            drafts = Drafts(chooser._draw(drafted), drafted)
-            tokens += chooser.judge(
-                chain[[tokens[-1], *drafts.tokens.tolist()]].log(), drafts
-            ).tokens()
+            drafts = chooser.propose(drafted.log() / 4, ends)
+            logits = chain[[tokens[-1], *drafts.tokens.tolist()]].log() / 4
+            tokens += chooser.judge(logits, drafts).tokens()
         counts[tuple(tokens[1:4])] += 1
     joint = torch.einsum("a,ab,bc->abc", chain[0], chain, chain)
     fit = p_value(counts.flatten(), joint.flatten())
@@ -55,8 +67,11 @@ def test_three_tokens_have_the_joint_distribution_of_a_markov_chain(kind):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5"])
 def test_sampled_text_has_the_targets_distribution(target_folder, kind, device):
-    """Where each token falls in its true distribution, likeliest first, is uniform from 0 to 1."""
-    target, chooser = load(target_folder(kind), device), sampler(0.9, top_p=0.95, device=device)
+    """Where each token falls in its true distribution, likeliest first, is uniform from 0 to 1.
+
+    The test above is the sharper one for the rule of acceptance. This one covers the caches.
+    """
+    target, chooser = load(target_folder(kind), device), sampler(2.0, top_p=0.9, device=device)
     speculator = Speculator(target, make_drafter().to(device), chooser)
     speculator._stop_tokens, places, yields = set(), [], set()
     for _ in range(4):

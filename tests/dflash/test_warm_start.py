@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 
 import pytest
@@ -7,9 +6,10 @@ from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, train
 from dflash_reference._cli import run
+from dflash_reference._config_file import read_config_file
 from dflash_reference._export import load_drafter
 
-from .drafters import ROPES, saved_drafter
+from .drafters import ALL_FULL, ROPES, saved_drafter
 from .runs import assert_same_result, resume, train_until
 from .tiny import read_metrics
 
@@ -38,13 +38,25 @@ def test_a_warm_start_goes_on_from_what_was_learned(configure):
     assert read_metrics(second.out)[0]["loss"] < 0.7 * read_metrics(first.out)[0]["loss"]
 
 
-def test_a_warm_start_resumes_when_its_first_drafter_is_gone(warm):
+def test_a_warm_start_resumes_when_its_first_drafter_is_gone(warm, caplog):
     whole, broken = warm(steps=4), train_until(warm(steps=4), 2)
     train(whole)
     shutil.rmtree(whole.init)
     assert run(["train", "--resume", "--out", str(broken.out)]) == 0
     assert_same_result(whole, broken)
-    assert resume(dataclasses.replace(broken, init=None), steps=5) == [5]
+    assert resume(broken, init=None, steps=5) == [5]
+    assert "--init" not in caplog.text
+    assert resume(broken, init="/elsewhere", sliding_window=6, steps=6) == [6]
+    assert "--init is not read on resuming" in caplog.text
+    stored = read_config_file(broken.out / "resolved-config.toml")
+    assert (stored["init"], stored["sliding_window"]) == (str(whole.init), 6)
+
+
+def test_the_thinking_mode_and_a_lack_of_windows_are_kept(warm, tmp_path):
+    saved_drafter(tmp_path / "full", thinking=False, **ALL_FULL)
+    assert load_drafter(train(warm(steps=0, init=tmp_path / "full"))).thinking is False
+    with pytest.raises(InputError, match="--sliding-window 0, not 16"):
+        train(warm(init=tmp_path / "full", sliding_window=16))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +84,7 @@ def test_init_cannot_join_a_run_or_bring_nan(warm, configure):
         resume(train_until(configure(), 1), init=path.parent)
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     save_file({**weights, "norm.weight": weights["norm.weight"] * torch.nan}, path)
-    with pytest.raises(InputError, match=r"norm\.weight that are not finite"):
+    with pytest.raises(InputError, match=r"norm\.weight .* is not finite"):
         train(warm())
 
 
