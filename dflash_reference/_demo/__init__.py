@@ -31,7 +31,7 @@ from .first_weights import first_weights
 _log = logging.getLogger(__name__)
 
 SHAPE: dict[str, Any] = {"layers": 1, "block_size": 5}
-_HELD_OUT = 6
+_HELD_OUT = 4
 _ANSWER_TOKENS = 64
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
@@ -47,7 +47,7 @@ class _Size:
 
 
 _WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=1024, epochs=3)
-_WITHOUT = _Size("float32", prompts=512, epochs=3)
+_WITHOUT = _Size("float32", prompts=448, epochs=3)
 
 
 def run_demo(
