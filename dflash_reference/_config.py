@@ -163,3 +163,16 @@ def check_setting(
         raise InputError(f"{flag(name)} must be above {above}, not {value}")
     if choices is not None and value not in choices:
         raise InputError(f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")
+
+
+def check_sampling(
+    temperature: float, top_p: float | None, top_k: int | None, seed: int | None
+) -> None:
+    check_setting("temperature", temperature, minimum=0)
+    check_setting("top_p", top_p, above=0)
+    check_setting("top_k", top_k, minimum=1)
+    check_setting("seed", seed, minimum=0)
+    if top_p and top_p > 1:
+        raise InputError(f"--top-p must be at most 1, not {top_p}")
+    if not temperature and (top_p not in (None, 1) or top_k):
+        raise InputError("--top-p and --top-k need a --temperature above 0")

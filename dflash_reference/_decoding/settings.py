@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._config import DType, check_setting
-from .._errors import InputError
+from .._config import DType, check_sampling, check_setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +23,4 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check_setting("max_new_tokens", self.max_new_tokens, minimum=1)
-        check_setting("temperature", self.temperature, minimum=0)
-        check_setting("top_p", self.top_p, above=0)
-        check_setting("top_k", self.top_k, minimum=1)
-        check_setting("seed", self.seed, minimum=0)
-        if self.top_p and self.top_p > 1:
-            raise InputError(f"--top-p must be at most 1, not {self.top_p}")
-        if not self.temperature and (self.top_p or self.top_k):
-            raise InputError("--top-p and --top-k need a --temperature above 0")
+        check_sampling(self.temperature, self.top_p, self.top_k, self.seed)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from .._config import DTYPES, DType, check_setting, flag, plain
+from .._config import DTYPES, DType, check_sampling, check_setting, flag, plain
 from .._errors import InputError
 
 MAX_NEW_TOKENS = 2048
@@ -22,14 +22,7 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check_setting("max_new_tokens", self.max_new_tokens, minimum=1)
-        check_setting("temperature", self.temperature, minimum=0)
-        check_setting("top_p", self.top_p, above=0)
-        check_setting("top_k", self.top_k, minimum=1)
-        check_setting("seed", self.seed, minimum=0)
-        if self.top_p > 1:
-            raise InputError(f"--top-p must be at most 1, not {self.top_p}")
-        if not self.temperature and (self.top_p < 1 or self.top_k):
-            raise InputError("--top-p and --top-k need a --temperature above 0")
+        check_sampling(self.temperature, self.top_p, self.top_k, self.seed)
 
     def by_flag(self) -> dict[str, Any]:
         return {flag(name): plain(value) for name, value in vars(self).items()}
