@@ -63,7 +63,7 @@ def acceptance_length(drafter: Drafter, ends: FrozenEnds, examples: list[Example
         tokens = torch.tensor(example.answer)
         anchors = len(example.prompt) + torch.arange(len(tokens))
         blocks = Blocks(anchors, torch.zeros_like(anchors), tokens)
-        hidden = drafter(drafter.extend_cache([], example.taps), blocks, ends.embedding)
+        hidden = drafter(drafter.document_context(example.taps), blocks, ends.embedding)
         filled.append(hidden.view(len(tokens), size, -1)[:, 1:])
     done, passes = [1] * len(examples), 0
     while left := [row for row, each in enumerate(examples) if done[row] < len(each.answer)]:

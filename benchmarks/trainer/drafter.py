@@ -58,6 +58,7 @@ def compare_steps(ceiling: float, specforge: Path | None) -> None:
     settings = {
         "Ours": ours,
         f"`--chunk-slots {_CHUNK // 2}`": functools.partial(ours, chunk_slots=_CHUNK // 2),
+        "`--position-weights dpace`": functools.partial(ours, decay=None),
         "`--fp8 head`": functools.partial(ours, fp8="head"),
         "`--fp8 all`": functools.partial(ours, fp8="all"),
     }

@@ -62,6 +62,7 @@ class OurStep(Step):
         fp8: str = "off",
         cuda_graphs: bool = False,
         functions: StepFunctions | None = None,
+        decay: float | None = _DECAY,
     ) -> None:
         super().__init__(size)
         self.taps = self.taps.to("cpu", non_blocking=True)
@@ -74,7 +75,7 @@ class OurStep(Step):
         scorer = Scorer(self.ends, fp8 != "off", self.functions.sweep)
         weights = random_weights(self.config)
         self.replica = Replica(self.config, weights, scorer, self.functions, shapes, fp8 == "all")
-        self._packer = Packer(shapes, block_size, _DECAY, np.arange(self.config.vocab_size))
+        self._packer = Packer(shapes, block_size, decay, np.arange(self.config.vocab_size))
         if ON_GPU:
             torch.cuda.synchronize()
 
@@ -82,7 +83,9 @@ class OurStep(Step):
         pack = self._packer.pack([Document(self.sample, self.draw_anchors())])
         self.replica.accumulate(pack, [HiddenStates([self.taps])])
 
-    def gradient(self) -> Tensor:
+    def gradient(self) -> Tensor | None:
+        if not self._packer.loss_decay:  # D-PACE has another loss than the baselines
+            return None
         return self.replica.gradients[COMPARED_WEIGHT] / self.replica.loss_weight
 
 

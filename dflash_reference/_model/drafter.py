@@ -1,4 +1,4 @@
-"""The drafter: many blocks at once for training, one block against a cache for decoding."""
+"""The drafter, which fills many blocks at once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import DrafterConfig
-from .layers import KeysValues, Layer, append_rows, rotation_at
+from .layers import KeysValues, Layer, rotation_at
 from .masks import Blocks, dense_mask, tiled_mask, visible_keys
 from .rope import Rotation
 
@@ -100,16 +100,9 @@ class Drafter(nn.Module):
         output: Tensor = self.norm(slots)
         return output
 
-    def extend_cache(self, cache: list[KeysValues], taps: Tensor) -> list[KeysValues]:
-        """Append context rows to each layer's keys and values. An empty list starts a cache."""
-        start = cache[0][0].shape[1] if cache else 0
-        rows = self.context(taps, torch.arange(start, start + len(taps), device=taps.device))
-        return list(map(append_rows, cache, rows)) if cache else rows
-
-    def draft(self, cache: list[KeysValues], anchor_token: int, embedding: Tensor) -> Tensor:
-        """Fill the block that follows the cached context: [block_size, hidden]."""
-        block = torch.tensor([[cache[0][0].shape[1]], [0], [anchor_token]], device=embedding.device)
-        return self.forward(cache, Blocks(*block), embedding)
+    def document_context(self, taps: Tensor) -> list[KeysValues]:
+        """For one document, from its start."""
+        return self.context(taps, torch.arange(len(taps), device=taps.device))
 
 
 def initial_weights(config: DrafterConfig, seed: int) -> dict[str, Tensor]:

@@ -89,7 +89,7 @@ class Validator:
     def _drafts(self, drafter: Drafter, answer: _Answer) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
         device, size = self._ends.head.device, drafter.config.block_size
-        context = drafter.extend_cache([], answer.taps.to(device))
+        context = drafter.document_context(answer.taps.to(device))
         tokens = torch.tensor(answer.tokens, device=device)
         for places in torch.arange(len(tokens), device=device).split(
             max(_SLOTS_AT_ONCE // size, 1)

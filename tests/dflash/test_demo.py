@@ -88,7 +88,7 @@ def test_the_first_heads_look_back_their_distances(configure):
         favourites.extend(scores[:, 1].argmax(-1).tolist())
         return query
 
-    cache = drafter.extend_cache([], target.hidden_states(ids[:anchor], config.target_layer_ids)[0])
+    cache = drafter.document_context(target.hidden_states(ids[:anchor], config.target_layer_ids)[0])
     block = Blocks(*torch.tensor([[anchor], [0], [ids[anchor]]]))
     drafter.layers[0](*drafter.masked_blocks(block, target.ends.embedding), cache[0], None, attend)
     assert [anchor + 1 - key for key in favourites] == [1, 2, 3, 1]

@@ -13,7 +13,7 @@ from dflash_reference._export import load_drafter
 from tests.harness import ROOT
 
 from .runs import resume
-from .tiny import read_metrics
+from .tiny import decode_block, read_metrics
 
 VERSION_1 = ROOT / "tests" / "formats" / "v1"
 
@@ -21,7 +21,7 @@ VERSION_1 = ROOT / "tests" / "formats" / "v1"
 def test_a_version_1_drafter_gives_the_output_that_it_gave_then():
     drafter, target, _ = load_drafter(VERSION_1 / "drafter")
     stored = load_file(VERSION_1 / "draft.safetensors")
-    block = drafter.draft(drafter.extend_cache([], stored["taps"]), 3, stored["embedding"])
+    block = decode_block(drafter, stored["taps"], 3, stored["embedding"])
     torch.testing.assert_close(block, stored["block"], atol=1e-4, rtol=1e-4)
     assert target == "example/target"
 

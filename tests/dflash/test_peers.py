@@ -12,6 +12,7 @@ from dflash_reference._model.config import SLIDING
 from dflash_reference._target import TargetInfo
 
 from .drafters import ALL_FULL, ROPES, saved_drafter
+from .tiny import decode_block
 
 PROMPT = torch.arange(40, 49)  # already past the window, 6
 NEW_TOKENS = 16
@@ -25,7 +26,7 @@ def target(target_folder):
 @torch.no_grad()
 def our_logits(drafter, target, ids, anchor):
     taps, _ = target.hidden_states(ids[:anchor], drafter.config.target_layer_ids)
-    hidden = drafter.draft(drafter.extend_cache([], taps), int(ids[anchor]), target.ends.embedding)
+    hidden = decode_block(drafter, taps, int(ids[anchor]), target.ends.embedding)
     return target.ends.logits(hidden)
 
 

@@ -22,7 +22,7 @@ from tests.harness import ROOT, wait
 
 from .losses import slot_weights
 from .runs import after_each_call, plan_for, resume
-from .tiny import read_metrics, write_rows
+from .tiny import fill_blocks, read_metrics, write_rows
 
 
 def run(config):
@@ -61,10 +61,11 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
             taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
             next_token = target.model(ids[None]).logits[0].detach().softmax(-1)
             for anchor in plan.schedule.anchors_at(position, sample, 8).tolist():
-                cache = drafter.extend_cache([], taps[:anchor])
-                logits = target.ends.logits(
-                    drafter.draft(cache, ids[anchor], target.ends.embedding)
+                place = torch.tensor([anchor])
+                hidden = fill_blocks(
+                    drafter, taps[:anchor], place, ids[place], target.ends.embedding
                 )
+                logits = target.ends.logits(hidden)
                 if vocabulary == "seen":
                     logits = logits.where(torch.tensor(plan.samples.answer_tokens), -torch.inf)
                 block = {}

@@ -13,6 +13,7 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from dflash_reference import InputError, train
+from dflash_reference._decoding.drafting import Drafting
 from dflash_reference._export import load_drafter
 from dflash_reference._export_command import export
 from dflash_reference._model.config import FULL, SLIDING
@@ -115,7 +116,8 @@ def test_which_layers_see_later_slots_after_an_export(
     taps, _, embedding = inputs
     saved_drafter(tmp_path / "drafter", layer_types=(kind,), is_causal=is_causal)
     drafter = load_drafter(tmp_path / "drafter").drafter
-    anchor = drafter.draft(drafter.extend_cache([], taps), 9, embedding.requires_grad_())[0]
+    place, token = torch.tensor([len(taps)]), torch.tensor([9])
+    anchor = fill_blocks(drafter, taps, place, token, embedding.requires_grad_())[0]
     (gradient,) = torch.autograd.grad(anchor[0], embedding)
     assert bool(gradient[drafter.config.mask_token_id].any()) == sees_ahead
 
@@ -155,10 +157,14 @@ def test_a_training_block_equals_a_cached_step_from_the_exported_files(inputs, t
     blocks = fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], embedding).view(len(ANCHORS), 4, -1)
     served = load_drafter(tmp_path / "drafter").drafter
 
-    cache, cached = [], 0
+    drafting = Drafting(served, embedding, replays=False)
+    drafting.start(taps[:1])
     for anchor, block in zip(ANCHORS.tolist(), blocks, strict=True):
-        cache, cached = served.extend_cache(cache, taps[cached:anchor]), anchor
-        step = served.draft(cache, int(ids[anchor]), embedding)
+        while drafting.length < anchor:  # with rows past the anchor, as rejected drafts leave
+            drafting.offer(taps[drafting.length : drafting.length + 4])
+            drafting.keep(min(anchor - drafting.length, 4))
+            drafting.draft(0)
+        step = drafting.draft(int(ids[anchor]))
         torch.testing.assert_close(step, block, atol=1e-4, rtol=1e-4)
 
 

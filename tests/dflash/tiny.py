@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from dflash_reference._decoding.drafting import Drafting
 from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
 from dflash_reference._model.drafter import Drafter, initial_weights
 from dflash_reference._model.masks import Blocks
@@ -132,7 +133,14 @@ def one_document(anchors, tokens=None):
 
 def fill_blocks(drafter, taps, anchors, tokens, embedding):
     """The plain pass over one document: no packing, no chunks, and dense masks."""
-    return drafter(drafter.extend_cache([], taps), one_document(anchors, tokens), embedding)
+    return drafter(drafter.document_context(taps), one_document(anchors, tokens), embedding)
+
+
+def decode_block(drafter, taps, anchor_token, embedding):
+    """The block after `taps`, by the code that decodes."""
+    drafting = Drafting(drafter, embedding, replays=False)
+    drafting.start(taps)
+    return drafting.draft(anchor_token)
 
 
 def make_drafter(**changes):
