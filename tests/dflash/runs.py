@@ -27,8 +27,8 @@ def plan_for(config):
 def after_each_call(monkeypatch, owner, name, hook):
     original = getattr(owner, name)
 
-    def hooked(*args):
-        result = original(*args)
+    def hooked(*args, **options):
+        result = original(*args, **options)
         hook(*args)
         return result
 
