@@ -117,9 +117,9 @@ class TrainConfig:
         has_validation = self.validation_data or self.validation_split
         if self.validate_every != TrainConfig.validate_every and not has_validation:
             raise InputError("--validate-every needs --validation-data or --validation-split")
-        pair = self.prompt_column or self.response_column
-        if sum(map(bool, (self.messages_column, self.text_column, pair))) > 1:
-            raise InputError("name the columns of one kind of row: messages, a pair, or text")
+        check_columns(
+            self.messages_column, self.prompt_column, self.response_column, self.text_column
+        )
         if self.taps is not None and len(set(self.taps)) < len(self.taps):
             raise InputError("--taps lists a layer twice")
 
@@ -176,3 +176,10 @@ def check_sampling(
         raise InputError(f"--top-p must be at most 1, not {top_p}")
     if not temperature and (top_p not in (None, 1) or top_k):
         raise InputError("--top-p and --top-k need a --temperature above 0")
+
+
+def check_columns(
+    messages: str | None, prompt: str | None, response: str | None, text: str | None
+) -> None:
+    if sum(map(bool, (messages, text, prompt or response))) > 1:
+        raise InputError("name the columns of one kind of row: messages, a pair, or text")

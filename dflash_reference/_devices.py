@@ -102,3 +102,8 @@ def make_current(device: torch.device) -> None:
     """Triton launches on the calling thread's current device, wherever the tensors are."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """`make_current` for a `with` block."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -243,6 +243,11 @@ class Target:
         """Share the weights but not the modules, some of which change their buffers as they run."""
         shared = {id(weight): weight for weight in self.model.parameters()}
         return Target(self.info, copy.deepcopy(self.model, shared), self._layout)
+
+    def use_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> None:
+        """Call this on a twin. transformers makes no mask for a name that it does not know."""
+        transformers.AttentionInterface.register(name, attend)
+        self.model.set_attn_implementation(name)
 
     @property
     def layers(self) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
 
 from .._target import Pass, Target
@@ -20,8 +19,7 @@ class FixedSession:
 
     def __init__(self, target: Target, taps: Sequence[int], block_size: int) -> None:
         self._target, self._taps, self._block_size = target.twin(), taps, block_size
-        transformers.AttentionInterface.register(_ATTENTION, _attend)
-        self._target.model.set_attn_implementation(_ATTENTION)
+        self._target.use_attention(_ATTENTION, _attend)
         for module in self._target.model.modules():
             if type(module).__name__.endswith("RMSNorm"):  # one kernel in place of seven
                 module.forward = functools.partial(

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
 
+from .._devices import on_device
 from .._errors import one_line
 from .._model.drafter import Drafter
 from .._target import Target
@@ -32,7 +32,7 @@ class Speculator:
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
-        with self._on_device():
+        with on_device(self.target.device):
             logits, taps = self._session.start(prompt, with_taps=True)
             self._drafting.start(taps)
             tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
@@ -42,12 +42,8 @@ class Speculator:
             remaining -= len(tokens)
             if stops or not remaining:
                 return
-            with self._on_device():
+            with on_device(self.target.device):  # any thread may ask for the next tokens
                 tokens = self._draft_and_verify(tokens[-1], most_drafts=remaining - 1)
-
-    def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the current device, and any thread may ask for the next tokens."""
-        return torch.cuda.device(self.target.device if self.target.device.type == "cuda" else -1)
 
     def _draft_and_verify(self, anchor: int, most_drafts: int) -> list[int]:
         drafts = self._propose(anchor).first(most_drafts)

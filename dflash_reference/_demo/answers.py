@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
 
 from .._regenerate.batch import complete
@@ -69,8 +68,7 @@ class _Batch(NamedTuple):
 class _Writer:
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
         self._target, self._taps = target.twin(), taps
-        transformers.AttentionInterface.register(_ATTENTION, _attend)
-        self._target.model.set_attn_implementation(_ATTENTION)
+        self._target.use_attention(_ATTENTION, _attend)
 
     @torch.no_grad()
     def answer(self, prompts: list[list[int]], new_tokens: int) -> list[Answer]:

@@ -81,7 +81,7 @@ def transformers_config(config: DrafterConfig, dtype: torch.dtype) -> dict[str, 
     if any(config.causal_layers):
         reason = "its layers are never causal within a block, and this drafter has some that are"
         raise inexpressible("transformers", reason, _USE_FULL_LAYERS)
-    window = max(filter(None, config.windows), default=None)
+    window = config.used_window
     return {
         "architectures": ["MuseGlimmerAssistantModel"],
         "model_type": "muse_glimmer_assistant",

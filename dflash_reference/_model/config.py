@@ -52,6 +52,11 @@ class DrafterConfig:
         return [self.sliding_window if kind == SLIDING else None for kind in self.layer_types]
 
     @property
+    def used_window(self) -> int | None:
+        """None if no layer slides, whatever `sliding_window` says."""
+        return self.sliding_window if SLIDING in self.layer_types else None
+
+    @property
     def causal_layers(self) -> list[bool]:
         """Whether each layer hides a block's later slots from its earlier ones."""
         return [is_layer_causal(window, self.is_causal) for window in self.windows]

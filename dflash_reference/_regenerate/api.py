@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from .._config import DType, Paths, check_setting
+from .._config import DType, Paths, check_columns, check_setting
 from .._data.rows import Columns
 from .._data.sources import Source
-from .._errors import InputError
 from .job import Job
 from .ledger import Regeneration
 from .output import Output
@@ -65,8 +64,7 @@ def regenerate(
         timeout=timeout,
         retries=retries,
     )
-    if sum(map(bool, (messages_column, text_column, prompt_column or response_column))) > 1:
-        raise InputError("name the columns of one kind of row: messages, a pair, or text")
+    check_columns(messages_column, prompt_column, response_column, text_column)
     columns = Columns(messages_column, prompt_column, response_column, text_column)
     source = Source(
         data, subset=subset, split=split, columns=columns, skip_malformed=skip_malformed

@@ -65,7 +65,7 @@ def _resumed(config: TrainConfig, record: Record) -> Origin:
 def _with_window_of(shape: DrafterConfig, config: TrainConfig) -> TrainConfig:
     if config.sliding_window != TrainConfig.sliding_window:
         return config
-    return dataclasses.replace(config, sliding_window=max(filter(None, shape.windows), default=0))
+    return dataclasses.replace(config, sliding_window=shape.used_window or 0)
 
 
 def _with_tuples(value: Any) -> Any:

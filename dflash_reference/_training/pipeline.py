@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._devices import on_device
 from .._metrics import StepMetrics
 from .._model.drafter import FrozenEnds, initial_weights
 from .._model.loss import Scorer
@@ -151,7 +152,7 @@ def load_targets(plan: Plan) -> dict[torch.device, Target]:
     targets = {}
     for device in dict.fromkeys(plan.target_devices):
         # Kernels are tuned on their first call, so that should be of a real length.
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with on_device(device):
             targets[device] = plan.target.load(device, plan.target_dtype, plan.longest_sample)
     return targets
 

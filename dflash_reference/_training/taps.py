@@ -9,7 +9,6 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
 
 from .._runtime.compiling import compile_copy
@@ -44,8 +43,7 @@ class TapReader:
         self._seen: dict[int | None, Tensor] = {}  # by layer; None is the head's input
         self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
-            transformers.AttentionInterface.register(_PACKED_ATTENTION, _attend_within_documents)
-            model.set_attn_implementation(_PACKED_ATTENTION)
+            self._target.use_attention(_PACKED_ATTENTION, _attend_within_documents)
         if fuse and target.info.is_checked:
             for module in model.modules():
                 if type(module).__name__.endswith(_ROW_WISE):

@@ -15,6 +15,7 @@ from .._data.counts import Counts
 from .._data.sources import Source
 from .._decoding.session import decode_plainly
 from .._decoding.trial import Answer, Trial
+from .._devices import on_device
 from .._errors import InputError
 from .._model.drafter import Drafter, FrozenEnds
 from .._model.masks import Blocks
@@ -60,7 +61,7 @@ class Validator:
         self._plan, self._ends = plan, ends
         limit, longest = plan.target.position_limit, plan.config.validation_tokens
         self._answers = []
-        with torch.cuda.device(target.device if target.device.type == "cuda" else -1):
+        with on_device(target.device):
             for prompt in prompts:
                 beat()
                 room = min(longest, limit - len(prompt)) if limit else longest

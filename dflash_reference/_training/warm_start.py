@@ -19,7 +19,7 @@ def continued_shape(
 ) -> DrafterConfig:
     """Only the block size may change: the weights have learned all the rest."""
     target.check_fits(stored)
-    window = max(filter(None, stored.windows), default=0)
+    window = stored.used_window or 0
     pairs: dict[str, tuple[Any, Any]] = {
         "layers": (config.layers, len(stored.layer_types)),
         "taps": (config.taps and _listed(config.taps), _listed(stored.target_layer_ids)),
