@@ -6,11 +6,11 @@ Call `enable()` once, before the threads start. Neither that nor this import imp
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from ._mechanisms.turn import TURNS as _TURNS
 from ._patches import PATCHES as _PATCHES
 from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
 from ._registry import Registry as _Registry
 from ._registry import User as _User
-from ._turn import TURNS as _TURNS
 
 __all__ = [
     "PatchStatus",

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ._edits import View
+from ._mechanisms.edits import View
 
 
 class ImportHook:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, TypedDict
 
-from ._code_swap import SwapCode
 from ._import_hook import ImportHook
+from ._mechanisms.code_swap import SwapCode
+from ._mechanisms.patient_lock import log
+from ._mechanisms.threads import after_fork
+from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported
-from ._patient_lock import log
-from ._threads import after_fork
-from ._turn import TURNS
 
 TESTED_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, ChildFailed, Gate, beside, in_fresh_process, spawn_until
+from torch_threadsafe_compile._mechanisms.patient_lock import PatientLock
 from torch_threadsafe_compile._patches import PATCHES, cuda_capture
-from torch_threadsafe_compile._patient_lock import PatientLock
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"

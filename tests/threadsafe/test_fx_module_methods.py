@@ -3,7 +3,7 @@ from torch import nn
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn
-from torch_threadsafe_compile import _patient_lock
+from torch_threadsafe_compile._mechanisms import patient_lock
 
 from .support import Pausing, X, backend_calling, check_race, forbid_waiting, fresh, traced_modules
 
@@ -59,7 +59,7 @@ def test_a_compile_inside_a_trace_lifts_and_restores_the_patches():
 
 
 def module_compiled_in_a_worker_of_traced_code():
-    _patient_lock.STALL_SECONDS, model, results = 0.05, Pausing(), []
+    patient_lock.STALL_SECONDS, model, results = 0.05, Pausing(), []
     compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
     traced_modules(lambda: results.append(spawn(compiled, X).result(PATIENCE)))
     assert torch.equal(results[0], model(X))

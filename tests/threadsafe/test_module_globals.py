@@ -9,7 +9,7 @@ from torch.fx import _lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tests.harness import PATIENCE, spawn
-from torch_threadsafe_compile import _patient_lock
+from torch_threadsafe_compile._mechanisms import patient_lock
 
 from .support import (
     Counting,
@@ -29,7 +29,7 @@ def warm_use_of_math_beside_a_trace():
     compiled(X)
     forbid_waiting()
     assert torch.equal(while_parked(traced_modules, lambda: compiled(X)), X * 2)
-    assert type(math) is type(_patient_lock)
+    assert type(math) is type(patient_lock)
 
 
 def test_warm_use_of_math_beside_a_trace():
@@ -37,7 +37,7 @@ def test_warm_use_of_math_beside_a_trace():
 
 
 def compile_in_a_worker_of_traced_code():
-    _patient_lock.STALL_SECONDS = 0.05
+    patient_lock.STALL_SECONDS = 0.05
 
     def work():
         compile_cold(lambda: None)

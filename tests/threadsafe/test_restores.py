@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, in_fresh_process, spawn, spawn_until
-from torch_threadsafe_compile import _threads
+from torch_threadsafe_compile._mechanisms import threads
 
 from .support import X, backend_calling, check_race, compile_cold, fresh, while_parked
 
@@ -146,7 +146,7 @@ def seeded_run(with_library, with_idle_thread):
 
 @pytest.mark.parametrize("with_idle_thread", [False, True])
 def test_a_seeded_run_is_that_of_stock_torch(with_idle_thread):
-    if with_idle_thread and not _threads._HAS_EXACT_CLOCKS:
+    if with_idle_thread and not threads._HAS_EXACT_CLOCKS:
         pytest.skip("needs exact CPU clocks for threads")
     stock = in_fresh_process(seeded_run, False, with_idle_thread)
     assert in_fresh_process(seeded_run, True, with_idle_thread) == stock
@@ -154,7 +154,7 @@ def test_a_seeded_run_is_that_of_stock_torch(with_idle_thread):
 
 @fresh
 def test_a_workers_own_draws_are_rewound_while_the_main_thread_waits():
-    if not _threads._HAS_EXACT_CLOCKS:
+    if not threads._HAS_EXACT_CLOCKS:
         return
     library.enable(strict=True)
     before = torch.get_rng_state()
@@ -193,5 +193,5 @@ def test_a_module_named_like_triton_starts_no_helper():
     gate = Gate()
     thread = threading.Thread(target=gate.park)
     exec("thread.start()", {"__name__": "triton_server", "thread": thread})
-    assert not _threads.single_threaded()
+    assert not threads.single_threaded()
     gate.open()

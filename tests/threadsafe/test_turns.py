@@ -16,7 +16,7 @@ from torch.fx.experimental import proxy_tensor
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until, wait
-from torch_threadsafe_compile import _patient_lock
+from torch_threadsafe_compile._mechanisms import patient_lock
 
 from .support import (
     Counting,
@@ -195,7 +195,7 @@ def test_only_the_turn_runs_without_autograd_threads():
 @fresh
 def test_traced_code_may_wait_for_a_worker_that_traces():
     library.enable()
-    _patient_lock.STALL_SECONDS = 0.05
+    patient_lock.STALL_SECONDS = 0.05
     log = library_log()
     inner = []
 
@@ -212,7 +212,7 @@ def test_traced_code_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_forked_child_does_not_wait_for_its_parents_trace():
     library.enable()
-    _patient_lock.STALL_SECONDS = PATIENCE * 10
+    patient_lock.STALL_SECONDS = PATIENCE * 10
     gate = Gate()
 
     def trace_in_a_child():
@@ -228,7 +228,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_trace():
 @fresh
 def test_a_forked_child_does_not_wait_for_its_parents_compile():
     library.enable()
-    _patient_lock.STALL_SECONDS = PATIENCE * 10
+    patient_lock.STALL_SECONDS = PATIENCE * 10
 
     def compile_in_a_child():
         if (child := os.fork()) == 0:
@@ -245,7 +245,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_compile():
 @fresh
 def test_a_backend_may_wait_for_a_worker_that_traces():
     library.enable()
-    _patient_lock.STALL_SECONDS, inner = 0.05, []
+    patient_lock.STALL_SECONDS, inner = 0.05, []
     result = compile_cold(lambda: inner.append(spawn(traced_modules).result(PATIENCE)))
     assert torch.equal(result, X + 1)
     assert inner == [["first", "second"]]
@@ -254,9 +254,9 @@ def test_a_backend_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_long_wait_logs_the_holders_stack():
     library.enable()
-    _patient_lock.STALL_SECONDS = _patient_lock.LONG_WAIT_SECONDS = 0.05
+    patient_lock.STALL_SECONDS = patient_lock.LONG_WAIT_SECONDS = 0.05
     log, gate = library_log(), Gate()
-    _patient_lock.log.handlers[0].flush = gate.open
+    patient_lock.log.handlers[0].flush = gate.open
 
     def slow_backend():
         gate.park()
@@ -270,7 +270,7 @@ def test_a_long_wait_logs_the_holders_stack():
 @fresh
 def test_an_inductor_pass_may_wait_for_a_worker_that_traces():
     library.enable()
-    _patient_lock.STALL_SECONDS, inner = 0.05, []
+    patient_lock.STALL_SECONDS, inner = 0.05, []
     options = {
         "post_grad_custom_post_pass": lambda _: inner.append(
             spawn(traced_modules).result(PATIENCE)
@@ -284,11 +284,11 @@ def test_an_inductor_pass_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
     library.enable()
-    _patient_lock.STALL_SECONDS, log = 0.2, library_log()
+    patient_lock.STALL_SECONDS, log = 0.2, library_log()
 
     def trace_often():
         traced_modules()
-        _patient_lock.STALL_SECONDS = PATIENCE * 100  # the verdict must hold without another wait
+        patient_lock.STALL_SECONDS = PATIENCE * 100  # the verdict must hold without another wait
         return [traced_modules() for _ in range(30)]
 
     def keep_busy():
@@ -304,10 +304,10 @@ def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
 @fresh
 def test_a_holder_that_waits_for_a_build_is_not_stalled():
     library.enable()
-    _patient_lock.STALL_SECONDS, _patient_lock.LONG_WAIT_SECONDS = 0.05, 1
+    patient_lock.STALL_SECONDS, patient_lock.LONG_WAIT_SECONDS = 0.05, 1
     log, gate = library_log(), Gate()
     build = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
-    _patient_lock.log.handlers[0].flush = build.stdin.close
+    patient_lock.log.handlers[0].flush = build.stdin.close
     holder = spawn_until(gate, traced_modules, lambda: (gate.reached.set(), build.wait()))
     assert traced_modules() == holder.result(PATIENCE)
     assert "goes on waiting" in log.getvalue()
@@ -330,15 +330,15 @@ def test_a_forked_child_is_rid_of_its_parents_export():
 @fresh
 def test_a_lock_that_changes_hands_is_not_stalled():
     """Each look finds a holder at one and the same line, but every hold is a new one."""
-    _patient_lock.STALL_SECONDS, lock, holds = 1e-9, _patient_lock.PatientLock("a test"), []
+    patient_lock.STALL_SECONDS, lock, holds = 1e-9, patient_lock.PatientLock("a test"), []
 
     def hand_over(_timeout):
         holder.submit(lock.release).result()
-        if len(holds) < 3 * _patient_lock._LOOKS:
+        if len(holds) < 3 * patient_lock._LOOKS:
             holds.append(holder.submit(lock.acquire).result())
 
     with ThreadPoolExecutor(1) as holder:
         holder.submit(lock.acquire).result()
         lock._changed = mock.MagicMock(wait=hand_over)
         with lock:
-            assert len(holds) == 3 * _patient_lock._LOOKS
+            assert len(holds) == 3 * patient_lock._LOOKS

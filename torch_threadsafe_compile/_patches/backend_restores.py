@@ -6,10 +6,10 @@ Other threads draw the same random numbers twice.
 import sys
 from types import ModuleType
 
-from .._code_swap import rebind_globals
-from .._edits import View
+from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.edits import View
+from .._mechanisms.saved_state import generators
 from .._patch import Edit, Patch, require
-from .._saved_state import generators
 
 
 def _plan(utils: ModuleType) -> list[Edit]:

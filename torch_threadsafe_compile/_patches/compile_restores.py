@@ -10,11 +10,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._code_swap import rebind_globals
-from .._edits import View, WrapFunction
+from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.edits import View, WrapFunction
+from .._mechanisms.saved_state import generators, restoring, saving
+from .._mechanisms.threads import Activity
 from .._patch import Edit, Patch, require
-from .._saved_state import generators, restoring, saving
-from .._threads import Activity
 
 _ATTEMPTS = 5
 

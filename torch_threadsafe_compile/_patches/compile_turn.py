@@ -11,11 +11,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from .. import _patient_lock
-from .._edits import SetAttribute, hide_from_dynamo
+from .._mechanisms import patient_lock
+from .._mechanisms.edits import SetAttribute, hide_from_dynamo
+from .._mechanisms.threads import after_fork
+from .._mechanisms.turn import TURNS, Turn
 from .._patch import Edit, Patch, Unsupported, require
-from .._threads import after_fork
-from .._turn import TURNS, Turn
 
 
 class _LockWithTurn:
@@ -25,8 +25,8 @@ class _LockWithTurn:
     def __enter__(self) -> bool:
         self._turn.__enter__()
         try:
-            if not self._lock.acquire(timeout=_patient_lock.LONG_WAIT_SECONDS):
-                _patient_lock.report_long_wait("Dynamo", sys._current_frames())
+            if not self._lock.acquire(timeout=patient_lock.LONG_WAIT_SECONDS):
+                patient_lock.report_long_wait("Dynamo", sys._current_frames())
                 self._lock.acquire()
             return True
         except BaseException:

@@ -6,8 +6,8 @@ compile path: transformers returns one thread's hidden states to another.
 
 from types import ModuleType
 
+from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, NotNeeded, Patch
-from .._per_thread import per_thread_globals
 
 
 def _plan(compiler: ModuleType) -> list[Edit]:

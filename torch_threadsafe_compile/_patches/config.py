@@ -14,11 +14,11 @@ from contextvars import ContextVar, Token
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
-from .._inherited import Inherited
+from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.inherited import Inherited
+from .._mechanisms.threads import callers, module_of
+from .._mechanisms.turn import TURNS
 from .._patch import Edit, Patch, require
-from .._threads import callers, module_of
-from .._turn import TURNS
 
 _OPENERS, _CLOSERS = {"__enter__", "change"}, {"__exit__", "revert"}
 _SCOPING_MODULES = ("torch.utils._config_module", "unittest.mock")

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.threads import single_threaded
 from .._patch import Edit, NotNeeded, Patch, Unsupported, torch_release
-from .._threads import single_threaded
 
 _LT_WORKSPACE_BYTES = 2**20  # torch's default
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from .. import _patient_lock
-from .._edits import WrapFunction, hide_from_dynamo
+from .._mechanisms import patient_lock
+from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch, require, require_gpu_build
 
 _ALL_DEVICES = -1
@@ -56,8 +56,8 @@ class _Gate:
         ]
 
     def _wait(self, others: Callable[[], list[int]]) -> None:
-        if not self._changed.wait_for(lambda: not others(), _patient_lock.LONG_WAIT_SECONDS):
-            _patient_lock.report_long_wait("capturing a CUDA graph", others())
+        if not self._changed.wait_for(lambda: not others(), patient_lock.LONG_WAIT_SECONDS):
+            patient_lock.report_long_wait("capturing a CUDA graph", others())
             self._changed.wait_for(lambda: not others())
 
 

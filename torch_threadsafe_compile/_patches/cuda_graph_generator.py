@@ -12,11 +12,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, WrapFunction
+from .._mechanisms.edits import Actions, WrapFunction
+from .._mechanisms.patient_lock import log
+from .._mechanisms.plain_capture import PlainGraph, load_runtime
+from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, Unsupported, require_gpu_build, torch_release
-from .._patient_lock import log
-from .._plain_capture import PlainGraph, load_runtime
-from .._threads import callers, single_threaded
 
 
 class _Verdict:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.threads import single_threaded
 from .._patch import Edit, Patch, require, require_gpu_build
-from .._threads import single_threaded
 
 
 def _record_stream(inputs: list[Any], stream: Any) -> None:

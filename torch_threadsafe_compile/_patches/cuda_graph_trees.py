@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
-from .._inherited import Inherited, pay_for_stash, stash
+from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.inherited import Inherited, pay_for_stash, stash
+from .._mechanisms.patient_lock import PatientLock
 from .._patch import Edit, Patch, require
-from .._patient_lock import PatientLock
 
 _TORCHS_NAMES = ("tree_manager_containers", "tree_manager_locks")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
-from .._overlay import lay_over, lift
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.overlay import lay_over, lift
 from .._patch import Edit, Patch
 
 

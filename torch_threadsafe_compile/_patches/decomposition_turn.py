@@ -6,9 +6,9 @@ order. Each call now takes the turn.
 
 from types import ModuleType
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch, require
-from .._turn import Turn
 
 
 def _plan(exported_program: ModuleType) -> list[Edit]:

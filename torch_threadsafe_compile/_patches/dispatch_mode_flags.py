@@ -6,8 +6,8 @@ leave their modes out of order leave the flags stuck.
 
 from types import ModuleType
 
+from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, Patch
-from .._per_thread import per_thread_globals
 
 _FLAGS = (
     "_is_in_torch_dispatch_mode",

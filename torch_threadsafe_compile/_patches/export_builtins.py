@@ -11,11 +11,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._code_swap import rebind_globals
-from .._edits import hide_from_dynamo
-from .._overlay import lay_over, lift
+from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.edits import hide_from_dynamo
+from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.threads import after_fork
 from .._patch import Edit, Patch, require
-from .._threads import after_fork
 
 
 class _PerThread:

@@ -6,9 +6,9 @@ Overlapping saves raise "Refusing to stomp on existing FakeTensor reducer", and 
 
 from types import ModuleType
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.patient_lock import PatientLock
 from .._patch import Edit, Patch, require
-from .._patient_lock import PatientLock
 
 
 def _plan(serialize: ModuleType) -> list[Edit]:

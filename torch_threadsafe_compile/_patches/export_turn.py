@@ -6,9 +6,9 @@ cuDNN off for good. Each export now takes the turn.
 
 from types import ModuleType
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch
-from .._turn import Turn
 
 
 def _plan(trace: ModuleType) -> list[Edit]:

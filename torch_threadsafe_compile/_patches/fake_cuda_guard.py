@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.threads import helpers
 from .._patch import Edit, NotNeeded, Patch, torch_release
-from .._threads import helpers
 
 _lock, _installed = threading.Lock(), threading.Event()
 

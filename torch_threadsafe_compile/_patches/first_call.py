@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.threads import single_threaded
 from .._patch import Edit, Patch, Unsupported, require
-from .._threads import single_threaded
 
 _REASON = "not a compile: this entry served one call with the code that another thread compiled"
 

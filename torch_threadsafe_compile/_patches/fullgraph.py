@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._dynamo_callback import WrapCallback
-from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.dynamo_callback import WrapCallback
+from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, require, torch_release
-from .._threads import callers, single_threaded
 
 _OFF = -1
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._code_swap import rebind_globals
-from .._edits import View, WrapFunction, hide_from_dynamo
+from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
+from .._mechanisms.threads import after_fork
 from .._patch import Edit, Patch, Unsupported, require
-from .._threads import after_fork
 
 # Guards the descriptors' contents and their places in classes. Lookups go without it.
 _lock = threading.Lock()

@@ -6,8 +6,8 @@ them, so a warm function recompiles when another thread exports or annotates.
 
 from types import ModuleType
 
+from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, Patch
-from .._per_thread import per_thread_globals
 
 _IDLE: dict[str, object] = {
     "current_meta": {},

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch, require
-from .._turn import Turn
 
 
 def _plan(symbolic_trace: ModuleType) -> list[Edit]:

@@ -7,8 +7,8 @@ dynamo-optimized function" if any thread is tracing.
 import threading
 from types import ModuleType
 
+from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, NotNeeded, Patch, require
-from .._per_thread import per_thread_globals
 
 
 def _plan(symbolic_trace: ModuleType) -> list[Edit]:

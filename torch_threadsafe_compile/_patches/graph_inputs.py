@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
-from .._inherited import Inherited
+from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.inherited import Inherited
 from .._patch import Edit, Patch, require, torch_release
 
 

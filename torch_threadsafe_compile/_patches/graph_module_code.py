@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
 from .._patch import Edit, Patch, require
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import WrapFunction, hide_from_dynamo
+from .._mechanisms.patient_lock import PatientLock
 from .._patch import Edit, Patch
-from .._patient_lock import PatientLock
 
 
 def _plan(_torch: ModuleType) -> list[Edit]:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch
-from .._turn import Turn
 
 
 def _plan_inductor(compile_fx: ModuleType) -> list[Edit]:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.threads import callers
 from .._patch import Edit, Patch, require
-from .._patient_lock import PatientLock
-from .._threads import callers
 
 _locks: "weakref.WeakKeyDictionary[object, PatientLock]" = weakref.WeakKeyDictionary()
 

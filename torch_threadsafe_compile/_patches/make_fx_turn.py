@@ -6,9 +6,9 @@ the whole call, not only the `Tracer.trace` inside it.
 
 from types import ModuleType
 
-from .._edits import WrapFunction
+from .._mechanisms.edits import WrapFunction
+from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch, require
-from .._turn import Turn
 
 
 def _plan(proxy_tensor: ModuleType) -> list[Edit]:

@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
+from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, Patch
-from .._per_thread import per_thread_globals
 
 
 def _patch(name: str, module: str, **idle_values: object) -> Patch:

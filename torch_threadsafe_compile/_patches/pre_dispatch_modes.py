@@ -6,7 +6,7 @@ In other threads `get_proxy_mode()` returns the export's mode, and their own tra
 import threading
 from types import ModuleType
 
-from .._edits import SetAttribute, hide_from_dynamo
+from .._mechanisms.edits import SetAttribute, hide_from_dynamo
 from .._patch import Edit, Patch, require
 
 

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .. import _threads
-from .._code_swap import rebind_globals
-from .._dynamo_callback import WrapCallback
-from .._edits import View, WrapFunction, hide_from_dynamo
+from .._mechanisms import threads
+from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.dynamo_callback import WrapCallback
+from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
+from .._mechanisms.saved_state import restoring, saving
 from .._patch import Edit, Patch, require, torch_release
-from .._saved_state import restoring, saving
 
 _RANDOM = View(random, **saving(random, "getstate"), **restoring(random, "setstate"))
 
@@ -51,16 +51,16 @@ class _SwallowedCalls:
 
 
 _SETSTATE = _SwallowedCalls()
-_threads.after_fork(_SETSTATE.forget_threads)
+threads.after_fork(_SETSTATE.forget_threads)
 
 
 @contextlib.contextmanager
 def _without_restore(_frame: object) -> Iterator[None]:
-    alone, starts = _threads.single_threaded(), _threads.starts()
+    alone, starts = threads.single_threaded(), threads.starts()
     try:
         yield
     finally:
-        if not alone or starts != _threads.starts() or not _threads.single_threaded():
+        if not alone or starts != threads.starts() or not threads.single_threaded():
             _SETSTATE.swallow_next()
 
 

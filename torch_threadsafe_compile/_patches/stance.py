@@ -13,10 +13,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._edits import Actions, WrapFunction, hide_from_dynamo
-from .._inherited import Inherited
+from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
+from .._mechanisms.inherited import Inherited
+from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, Patch, require, torch_release
-from .._threads import callers, single_threaded
 
 
 class _Stances:

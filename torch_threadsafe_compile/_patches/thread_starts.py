@@ -9,22 +9,22 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import _threads
-from .._edits import WrapFunction, hide_from_dynamo
+from .._mechanisms import threads
+from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch
 
 _HELPER_MAKERS = ("torch._inductor", "torch._dynamo", "triton", "tqdm._monitor")
 
 
 def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwargs: Any) -> None:
-    modules = map(_threads.module_of, _threads.callers())
-    starter = next((m for m in modules if not _threads.is_stdlib(m)), "")
-    if _threads.is_within(starter, _HELPER_MAKERS) or (
-        not starter and threading.current_thread() in _threads.helpers
+    modules = map(threads.module_of, threads.callers())
+    starter = next((m for m in modules if not threads.is_stdlib(m)), "")
+    if threads.is_within(starter, _HELPER_MAKERS) or (
+        not starter and threading.current_thread() in threads.helpers
     ):
-        _threads.helpers.add(thread)
-    elif thread not in _threads.helpers:
-        _threads.count_start()
+        threads.helpers.add(thread)
+    elif thread not in threads.helpers:
+        threads.count_start()
     start(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ import threading
 import weakref
 from types import ModuleType
 
-from .._edits import SetAttribute, hide_from_dynamo
+from .._mechanisms.edits import SetAttribute, hide_from_dynamo
 from .._patch import Edit, NotNeeded, Patch, require
 
 

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
-from ._patch import Unsupported
+from .._patch import Unsupported
 
 # Every compiled call runs these, so they bypass the module. Dynamo never traces into them.
 _HOT_READERS = ("is_compiling", "is_exporting", "is_fx_symbolic_tracing")

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ._edits import hide_from_dynamo
-from ._patient_lock import PatientLock
+from .edits import hide_from_dynamo
+from .patient_lock import PatientLock
 
 
 class _Turns(PatientLock):

@@ -7,8 +7,8 @@ other thread has run in the meantime, as on stock torch, and is left out otherwi
 from types import ModuleType
 from typing import Any
 
-from ._edits import View
-from ._threads import Activity
+from .edits import View
+from .threads import Activity
 
 
 class Saved:

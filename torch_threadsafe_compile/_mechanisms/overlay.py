@@ -8,8 +8,8 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ._edits import hide_from_dynamo, module_subclass
-from ._threads import after_fork
+from .edits import hide_from_dynamo, module_subclass
+from .threads import after_fork
 
 # Guards the modules' types and the descriptors' counts. Lookups go without it.
 _lock = threading.Lock()

@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from ._patch import Unsupported, require
+from .._patch import Unsupported, require
 
 _ABSENT = object()
 

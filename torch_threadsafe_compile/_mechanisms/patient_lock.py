@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ._edits import hide_from_dynamo
-from ._threads import after_fork, is_stdlib, is_within, module_of
+from .edits import hide_from_dynamo
+from .threads import after_fork, is_stdlib, is_within, module_of
 
-log = logging.getLogger(__package__)
+log = logging.getLogger("torch_threadsafe_compile")
 
 # A holder that gets nowhere for this long is taken to be waiting for another thread.
 STALL_SECONDS = 10.0

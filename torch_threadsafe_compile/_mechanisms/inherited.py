@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ._edits import hide_from_dynamo
-from ._patch import torch_release
+from .._patch import torch_release
+from .edits import hide_from_dynamo
 
 T = TypeVar("T")
-_KEY = __package__
+_KEY = "torch_threadsafe_compile"
 
 
 class _Owner:

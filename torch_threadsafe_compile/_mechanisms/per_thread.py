@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from ._code_swap import route_through_module
-from ._edits import hide_from_dynamo, module_subclass
-from ._patch import Edit, require
-from ._threads import after_fork
+from .._patch import Edit, require
+from .code_swap import route_through_module
+from .edits import hide_from_dynamo, module_subclass
+from .threads import after_fork
 
 _lock = threading.RLock()
 after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+_PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 _starts = 0
@@ -45,10 +46,10 @@ def _is_foreign(thread: threading.Thread) -> bool:
 
 
 def callers() -> Iterator[FrameType]:
-    """Yield the calling frames, innermost first, without ours and wrapt's."""
+    """Yield the calling frames, innermost first, without those that patches put in between."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if module_of(frame).partition(".")[0] not in (__package__, "wrapt"):
+        if not module_of(frame).startswith(_PATCH_CODE):
             yield frame
         frame = frame.f_back
 

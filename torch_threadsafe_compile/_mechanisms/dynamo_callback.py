@@ -4,8 +4,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ._edits import Layer
-from ._patch import require
+from .._patch import require
+from .edits import Layer
 
 
 class WrapCallback(Layer):

@@ -1,0 +1,1 @@
+"""What shows that the patches work. `enable()` imports none of it."""
