@@ -1,0 +1,77 @@
+"""Call a function in a process where torch is unpatched and unused. This imports no torch."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+from unittest import mock
+
+from .._environment import SWITCH
+from .interleaving import PATIENCE
+
+T = TypeVar("T")
+
+CAN_FORK = sys.platform == "linux"
+# Imported once, by the server that the processes are forked from.
+PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx"]
+
+_starting = threading.Lock()  # guards os.environ
+
+
+class ChildFailed(Exception):
+    """Holds the child's traceback, or says that it hung or crashed."""
+
+
+def in_fresh_process(
+    function: Callable[..., T],
+    *args: Any,
+    patience: float = 2 * PATIENCE,
+    new_interpreter: bool = False,
+) -> T:
+    """Return the result of a module-level function.
+
+    A forked process has torch imported already, but sees no GPU, since CUDA does not survive a
+    fork. A `new_interpreter` sees the GPUs, and has imported nothing.
+    """
+    forks = CAN_FORK and not new_interpreter
+    context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(sender, patience, function, args))
+    environment = {SWITCH: "0"} | ({} if new_interpreter else {"CUDA_VISIBLE_DEVICES": ""})
+    with _starting, mock.patch.dict(os.environ, environment):
+        if forks:
+            context.set_forkserver_preload(PRELOAD)
+        child.start()
+    sender.close()
+    try:
+        failure, result = receiver.recv()
+    except EOFError:
+        child.join()
+        raise ChildFailed(_describe_death(child.exitcode, patience)) from None
+    child.join()
+    if failure:
+        raise ChildFailed(failure)
+    return cast(T, result)
+
+
+def _child(sender: Any, patience: float, function: Callable[..., Any], args: Any) -> None:
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(patience, exit=True)
+    try:
+        sender.send((None, function(*args)))
+    except BaseException:
+        sender.send((traceback.format_exc(), None))
+    os._exit(0)  # a failed race may have left threads parked
+
+
+def _describe_death(exit_code: int, patience: float) -> str:
+    if exit_code < 0:
+        return f"the process crashed: {signal.strsignal(-exit_code)}"
+    if exit_code == 1:  # faulthandler's
+        return f"the process hung for {patience:.0f} s, or could not start"
+    return f"the process crashed with exit code {exit_code}"
