@@ -10,7 +10,6 @@ from ._mechanisms.turn import TURNS as _TURNS
 from ._patches import PATCHES as _PATCHES
 from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
 from ._registry import Registry as _Registry
-from ._registry import User as _User
 
 __all__ = [
     "PatchStatus",
@@ -35,8 +34,10 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bo
 
     `skip` names patches to leave out. `allow_untested` applies those that lean on torch's internals
     to a release that we have not tested. Both hold for everyone while this call is in force.
+    `TORCH_THREADSAFE_COMPILE_SKIP=name,name` and `TORCH_THREADSAFE_COMPILE_ALLOW_UNTESTED=1` in
+    the environment add to them.
     """
-    _REGISTRY.add_user(_user(strict, skip, allow_untested))
+    _REGISTRY.add_user(_REGISTRY.new_user(strict, skip, allow_untested))
 
 
 def disable() -> None:
@@ -52,7 +53,7 @@ def enabled(
 
     It nests, and any thread may enter it. The effect is process-wide while anyone is inside.
     """
-    user = _user(strict, skip, allow_untested)
+    user = _REGISTRY.new_user(strict, skip, allow_untested)
     _REGISTRY.add_user(user)
     try:
         yield
@@ -63,7 +64,3 @@ def enabled(
 def status() -> dict[str, PatchStatus]:
     """Return each patch's state and the reason for it, by name, as plain dicts."""
     return _REGISTRY.status()
-
-
-def _user(strict: bool, skip: Iterable[str], allow_untested: bool) -> _User:
-    return _User(strict, frozenset([skip] if isinstance(skip, str) else skip), allow_untested)

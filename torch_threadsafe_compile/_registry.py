@@ -7,11 +7,12 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, TypedDict
 
+from ._environment import ALLOW_UNTESTED, SKIP, is_on, skipped
 from ._import_hook import ImportHook
 from ._mechanisms.code_swap import SwapCode
 from ._mechanisms.patient_lock import log
@@ -20,6 +21,7 @@ from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported
 
 TESTED_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+_OPT_IN = f"opt in with enable(allow_untested=True) or {ALLOW_UNTESTED}=1"
 
 
 class PatchStatus(TypedDict):
@@ -61,12 +63,20 @@ class Registry:
         self._warned: set[str] = set()
         after_fork(lambda: setattr(self, "_lock", threading.RLock()))
 
-    def add_user(self, user: User) -> None:
+    def new_user(
+        self, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False
+    ) -> User:
+        """Check the arguments of `enable()`, and add what the environment asks for."""
+        skip = frozenset([skip] if isinstance(skip, str) else skip)
         names = [patch.name for patch in self._patches]
-        for unknown in sorted(user.skip.difference(names)):
+        for unknown in sorted((skip | skipped()).difference(names)):
+            source = "skip" if unknown in skip else SKIP
             guess = difflib.get_close_matches(unknown, names, n=1)
             hint = f"Did you mean {guess[0]!r}?" if guess else "status() lists the patches."
-            raise ValueError(f"skip: there is no patch named {unknown!r}. {hint}")
+            raise ValueError(f"{source}: there is no patch named {unknown!r}. {hint}")
+        return User(strict, skip | skipped(), is_on(ALLOW_UNTESTED) or allow_untested)
+
+    def add_user(self, user: User) -> None:
         _warn_without_gil()
         self._watch_imports()
         with self._lock:
@@ -141,7 +151,7 @@ class Registry:
     def _apply(self, patch: Patch) -> PatchStatus:
         skip, allow_untested = self._choices
         if patch.name in skip:
-            return {"state": "skipped", "reason": "left out by enable(skip=...)"}
+            return {"state": "skipped", "reason": f"left out by enable(skip=...) or {SKIP}"}
         try:
             edits = patch.plan(self._imported[patch.module])
         except NotNeeded as reason:
@@ -152,7 +162,7 @@ class Registry:
             return {"state": "unsupported", "reason": f"{type(error).__name__}: {error}"}
         is_invasive = patch.emulates or any(isinstance(edit, SwapCode) for edit in edits)
         if is_invasive and not allow_untested and not _is_tested(_torch_version()):
-            return {"state": "untested", "reason": "opt in with enable(allow_untested=True)"}
+            return {"state": "untested", "reason": _OPT_IN}
         for edit in edits:
             edit.apply()
             self._edits.append(edit)
@@ -176,8 +186,7 @@ class Registry:
                     f"torch_threadsafe_compile is tested on torch {TESTED_RELEASES[0]} to "
                     f"{TESTED_RELEASES[-1]}, not on {_torch_version()}. Patches that swap code or "
                     "emulate internals are left out, so their state stays shared between threads; "
-                    "status() lists them. Upgrade torch-threadsafe-compile, or opt in with "
-                    "enable(allow_untested=True)."
+                    f"status() lists them. Upgrade torch-threadsafe-compile, or {_OPT_IN}."
                 )
             else:
                 continue
