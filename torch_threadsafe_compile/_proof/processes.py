@@ -1,15 +1,16 @@
 """Call a function in a process where torch is unpatched and unused. This imports no torch."""
 
+import contextlib
 import faulthandler
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
-from unittest import mock
 
 from .._environment import SWITCH
 from .interleaving import PATIENCE
@@ -20,7 +21,7 @@ CAN_FORK = sys.platform == "linux"
 # Imported once, by the server that the processes are forked from.
 PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx"]
 
-_starting = threading.Lock()  # guards os.environ
+_environment_lock = threading.Lock()
 
 
 class ChildFailed(Exception):
@@ -42,11 +43,12 @@ def in_fresh_process(
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(sender, patience, function, args))
-    environment = {SWITCH: "0"} | ({} if new_interpreter else {"CUDA_VISIBLE_DEVICES": ""})
-    with _starting, mock.patch.dict(os.environ, environment):
-        if forks:
-            context.set_forkserver_preload(PRELOAD)
+    if forks:
+        start_fork_server()
         child.start()
+    else:
+        with _environment({SWITCH: "0"}):
+            child.start()
     sender.close()
     try:
         failure, result = receiver.recv()
@@ -57,6 +59,27 @@ def in_fresh_process(
     if failure:
         raise ChildFailed(failure)
     return cast(T, result)
+
+
+def start_fork_server() -> None:
+    """Return at once, while the server imports torch."""
+    with _environment({SWITCH: "0", "CUDA_VISIBLE_DEVICES": ""}):
+        multiprocessing.forkserver.set_forkserver_preload(PRELOAD)
+        multiprocessing.forkserver.ensure_running()
+
+
+@contextlib.contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    """multiprocessing can give a process no environment but this one's."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in changes if name in os.environ}
+        os.environ.update(changes)
+        try:
+            yield
+        finally:
+            for name in changes:
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def _child(sender: Any, patience: float, function: Callable[..., Any], args: Any) -> None:

@@ -25,8 +25,7 @@ class Race:
     patch: str
     symptom: str  # a pattern for what it raises when that patch is missing
     needs: Requirement | None = None
-    # It needs a GPU, or must not find the compiler imported.
-    new_interpreter: bool = False
+    new_interpreter: bool = False  # it needs a GPU, or must not find the compiler imported
     slow: bool = False  # the doctor leaves it out
 
     @property

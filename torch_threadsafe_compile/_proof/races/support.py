@@ -12,6 +12,7 @@ from ..._mechanisms.edits import hide_from_dynamo
 from ..._mechanisms.patient_lock import PatientLock
 from ..._patches import cuda_capture
 from ..interleaving import PATIENCE, Gate, beside, spawn_until
+from . import Requirement
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -19,6 +20,11 @@ Pause = Callable[[], object]
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"
+ON_A_GPU: dict[str, Any] = {
+    "needs": Requirement("a CUDA device", torch.cuda.is_available),
+    "new_interpreter": True,
+    "slow": True,
+}
 
 
 def no_pause() -> None:

@@ -1,0 +1,121 @@
+"""Run a race on stock torch or with the library, and say what came of it."""
+
+import contextlib
+import enum
+import importlib
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import PatchStatus, UnsupportedPatchWarning, enable, status
+from .._patches import PATCHES
+from .interleaving import PATIENCE
+from .processes import ChildFailed, in_fresh_process
+from .races import Race, Scenario
+from .races.support import FX_ERROR
+
+_EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Trial:
+    failure: str | None  # a traceback, or how the process died
+    output: str  # with the threads' stacks, after a hang or a crash
+
+    def shows(self, symptom: str) -> bool:
+        """Quoted source does not count: an `assert` that never ran has the symptom in it too."""
+        lines = (self.failure or "").splitlines()
+        return any(re.search(symptom, line) for line in lines if not line.startswith("    "))
+
+    @property
+    def summary(self) -> str:
+        if self.failure is None:
+            return "ok"
+        raised = _EXCEPTION.findall(self.failure)
+        return str(raised[-1].removeprefix("AssertionError: ") if raised else self.failure)
+
+
+class Verdict(enum.StrEnum):
+    FIXED_BY_LIBRARY = "fixed by the library"
+    FIXED_IN_TORCH = "fixed in this torch"
+    REMAINS = "remains"
+    INCONCLUSIVE = "inconclusive"  # it fails on both sides, in ways that the race is not about
+
+
+@dataclass(frozen=True)
+class Comparison:
+    race: Race
+    stock: Trial
+    library: Trial
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.library.failure is None:
+            return Verdict.FIXED_BY_LIBRARY if self.stock.failure else Verdict.FIXED_IN_TORCH
+        # Where torch has the FX flag, a compiled call trips over that before anything else.
+        known = f"{self.race.symptom}|{FX_ERROR}"
+        if self.stock.failure and not (self.stock.shows(known) or self.library.shows(known)):
+            return Verdict.INCONCLUSIVE
+        return Verdict.REMAINS
+
+
+def compare(race: Race, patience: float = PATIENCE) -> Comparison:
+    stock, library = (run_trial(race, side, patience=patience) for side in (False, True))
+    return Comparison(race, stock, library)
+
+
+def run_trial(
+    race: Race, with_library: bool, *, skip: Iterable[str] = (), patience: float = PATIENCE
+) -> Trial:
+    if not __debug__:
+        raise RuntimeError("The races are made of assertions. Run without -O or PYTHONOPTIMIZE.")
+    with tempfile.TemporaryDirectory() as folder:
+        output, failure = Path(folder, "output"), None
+        output.touch()
+        try:
+            in_fresh_process(
+                _run,
+                race.run,
+                race.patch,
+                with_library,
+                list(skip),
+                output,
+                patience=patience,
+                new_interpreter=race.new_interpreter,
+            )
+        except ChildFailed as error:
+            failure = str(error)
+        return Trial(failure, output.read_text(errors="replace"))
+
+
+def _run(scenario: Scenario, patch: str, with_library: bool, skip: list[str], output: Path) -> None:
+    with output.open("wb") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    if with_library:
+        enable(skip=skip)
+    elif patch != "fake_cuda_guard":
+        keep_cuda_stand_in_alive()
+    scenario()
+
+
+def keep_cuda_stand_in_alive() -> None:
+    """Call it in the main thread. Stock torch 2.11 would crash in most races, and hide them."""
+    if torch.__version__ < "2.12" and not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
+def status_after_imports() -> dict[str, PatchStatus]:
+    """What becomes of each patch once its module is imported. Run it in a fresh process."""
+    with warnings.catch_warnings(action="ignore", category=UnsupportedPatchWarning):
+        enable()
+        for patch in PATCHES:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(patch.module)
+        return status()
