@@ -76,11 +76,11 @@ class Registry:
             raise ValueError(f"{source}: there is no patch named {unknown!r}. {hint}")
         return User(strict, skip | skipped(), is_on(ALLOW_UNTESTED) or allow_untested)
 
-    def add_user(self, user: User) -> None:
+    def add_user(self, user: User, *, as_first: bool = False) -> None:
         _warn_without_gil()
         self._watch_imports()
         with self._lock:
-            self._users.append(user)
+            self._users.insert(0 if as_first else len(self._users), user)
             try:
                 self.reconcile()
                 self._report(user.strict)

@@ -1,0 +1,10 @@
+"""Import this module in place of calling `enable()`.
+
+It counts as the first `enable()` whenever it comes, so that a `disable()` takes back its own.
+"""
+
+from . import _REGISTRY
+
+__all__: list[str] = []
+
+_REGISTRY.add_user(_REGISTRY.new_user(), as_first=True)
