@@ -16,9 +16,10 @@ import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, ROOT, Gate, beside, run_script, spawn, spawn_until
 from torch_threadsafe_compile._patch import Patch, Unsupported
 from torch_threadsafe_compile._patches import PATCHES
+from torch_threadsafe_compile._proof.races.support import FX_ERROR, X, traced_modules
 from torch_threadsafe_compile._registry import Registry
 
-from .support import FX_ERROR, X, fresh, library_log, snapshot, states, traced_modules
+from .support import fresh, library_log, snapshot, states
 
 
 def test_patches_land_on_import_and_nothing_imports_torch():

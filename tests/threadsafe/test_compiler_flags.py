@@ -1,25 +1,9 @@
 import torch
 
 import torch_threadsafe_compile as library
-from tests.harness import Gate, beside
+from torch_threadsafe_compile._proof.races.support import X
 
-from .support import Pausing, X, check_race, fresh
-
-
-def flags():
-    return torch.compiler.is_compiling(), torch.compiler.is_exporting()
-
-
-def flags_beside_an_export():
-    gate, inside = Gate(), []
-    module = Pausing(lambda: (gate.park(), inside.append(flags())))
-    _, outside = beside(gate, lambda: torch.export.export(module, (X,), strict=False), flags)
-    assert outside == (False, False), "the flags leaked"
-    assert set(inside) == {(True, True)}
-
-
-def test_flags_beside_an_export():
-    check_race(flags_beside_an_export, "compiler_flags", "the flags leaked")
+from .support import fresh
 
 
 @fresh

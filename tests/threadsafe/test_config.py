@@ -1,7 +1,6 @@
 """Start-up settings reach every thread, and scoped ones stay in theirs."""
 
 import asyncio
-import contextvars
 from unittest import mock
 
 import pytest
@@ -11,34 +10,17 @@ from torch._inductor import config as inductor_config
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, in_fresh_process, spawn
+from torch_threadsafe_compile._proof.races.settings import limit_in_a_worker, with_patched_limit
+from torch_threadsafe_compile._proof.races.support import (
+    Counting,
+    X,
+    first_in_first_out,
+    while_parked,
+)
 
-from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
+from .support import fresh
 
 DEFAULT = config.recompile_limit
-
-
-def limit_in_a_worker():
-    # A free-threaded Python starts a thread in a copy of its parent's context.
-    return spawn(contextvars.Context().run, lambda: config.recompile_limit).result(PATIENCE)
-
-
-def patched(pause):
-    with config.patch(recompile_limit=3):
-        pause()
-        return config.recompile_limit
-
-
-def start_up_and_scoped_settings():
-    config.recompile_limit = 40
-    assert limit_in_a_worker() == 40, "wrong setting"
-    assert while_parked(patched, lambda: config.recompile_limit) == 40, "wrong setting"
-    with config.patch(recompile_limit=5):
-        assert (config.recompile_limit, limit_in_a_worker()) == (5, 40)
-    assert (config.recompile_limit, limit_in_a_worker()) == (40, 40)
-
-
-def test_start_up_and_scoped_settings():
-    check_race(start_up_and_scoped_settings, "config", "wrong setting")
 
 
 @fresh
@@ -55,7 +37,7 @@ def test_a_worker_that_has_left_a_patch_sees_later_settings():
     library.enable(strict=True)
 
     def patch_then_read(pause):
-        patched(lambda: None)
+        with_patched_limit(lambda: None)
         inductor_config.get_config_copy()
         pause()
         seen.extend([config.recompile_limit, inductor_config.get_config_copy()["max_fusion_size"]])
@@ -107,7 +89,7 @@ def test_autograds_threads_see_the_settings_of_their_caller():
         (x * 2).sum().backward()
 
     spawn(backward).result(PATIENCE)
-    spawn(patched, backward).result(PATIENCE)
+    spawn(with_patched_limit, backward).result(PATIENCE)
     backward()
     assert seen == [40, 3, 40]
 

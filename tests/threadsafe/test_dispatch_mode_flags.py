@@ -3,30 +3,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
+from torch_threadsafe_compile._proof.races.flags import park_in_a_mode
+from torch_threadsafe_compile._proof.races.support import X
 
-from .support import X, check_race, fresh
+from .support import fresh
 
 
 class PassThrough(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         return function(*args, **(kwargs or {}))
-
-
-def park_in_a_mode(gate):
-    with PassThrough():
-        gate.park()
-        return is_in_torch_dispatch_mode()
-
-
-def flag_beside_a_mode():
-    gate = Gate()
-    inside, outside = beside(gate, lambda: park_in_a_mode(gate), is_in_torch_dispatch_mode)
-    assert outside is False, "the flag leaked"
-    assert inside is True
-
-
-def test_flag_beside_a_mode():
-    check_race(flag_beside_a_mode, "dispatch_mode_flags", "the flag leaked")
 
 
 @fresh

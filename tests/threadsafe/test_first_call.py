@@ -1,39 +1,12 @@
-import threading
-
 import pytest
 import torch
 
 import torch_threadsafe_compile as library
-from tests.harness import PATIENCE, Gate, spawn, spawn_until
+from tests.harness import Gate
+from torch_threadsafe_compile._proof.races.dynamo import call_together
+from torch_threadsafe_compile._proof.races.support import Counting, X
 
-from .support import Counting, X, check_race, fresh, on_waiting
-
-
-def call_together(function, gate, inputs):
-    """Each call misses the cache before the first has compiled."""
-    arrived = threading.Semaphore(0)
-    futures = [spawn_until(gate, function, inputs[0])]
-    on_waiting(arrived.release)
-    for x in inputs[1:]:
-        futures.append(spawn(function, x))
-        assert arrived.acquire(timeout=PATIENCE)
-    gate.open()
-    return [future.result(PATIENCE) for future in futures]
-
-
-def the_same_first_call():
-    gate, threads = Gate(), 12
-    backend = Counting(on_compile=gate.park)
-    compiled = torch.compile(lambda x: x + 1, backend=backend, dynamic=False)
-    for result in call_together(compiled, gate, [X] * threads):
-        assert torch.equal(result, X + 1)
-    assert (len(backend.compiles), len(backend.runs)) == (1, threads), "compiled more than once"
-    compiled(X[0])
-    assert len(backend.compiles) == 2, "the recompile limit is used up"
-
-
-def test_the_same_first_call():
-    check_race(the_same_first_call, "first_call", "compiled more than once|crashed")
+from .support import fresh
 
 
 @fresh

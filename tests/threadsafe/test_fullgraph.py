@@ -5,35 +5,17 @@ import torch.utils.flop_counter
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, in_fresh_process, spawn, spawn_until
+from torch_threadsafe_compile._proof.races.dynamo import (
+    fullgraph_call,
+    graphs_run_for_a_break,
+    with_a_break,
+)
+from torch_threadsafe_compile._proof.races.support import (
+    Counting,
+    X,
+)
 
-from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
-
-
-def with_a_break(x):
-    x = x + 1
-    torch._dynamo.graph_break()
-    return x * 2
-
-
-def graphs_run_for_a_break():
-    backend = Counting()
-    assert torch.equal(torch.compile(with_a_break, backend=backend)(X), (X + 1) * 2)
-    return len(backend.runs)
-
-
-def fullgraph_call(pause):
-    return torch.compile(lambda x: x + 1, backend=Counting(on_run=pause), fullgraph=True)(X)
-
-
-def graph_break_beside_fullgraph_calls():
-    assert while_parked(fullgraph_call, graphs_run_for_a_break) == 2, "ran eagerly"
-    for result in first_in_first_out(fullgraph_call, fullgraph_call):
-        assert torch.equal(result, X + 1)
-    assert graphs_run_for_a_break() == 2
-
-
-def test_graph_break_beside_fullgraph_calls():
-    check_race(graph_break_beside_fullgraph_calls, "fullgraph", "ran eagerly")
+from .support import fresh
 
 
 def outcomes_of_fullgraph_calls(with_library):

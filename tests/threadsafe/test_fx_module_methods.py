@@ -4,20 +4,17 @@ from torch import nn
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn
 from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._proof.races import Race
+from torch_threadsafe_compile._proof.races.support import (
+    Pausing,
+    X,
+    backend_calling,
+    forbid_waiting,
+    traced_modules,
+)
+from torch_threadsafe_compile._proof.trials import run_trial
 
-from .support import Pausing, X, backend_calling, check_race, forbid_waiting, fresh, traced_modules
-
-
-def eager_module_beside_a_trace():
-    gate, module = Gate(), nn.Linear(4, 2)
-    expected = module(X)
-    modules, result = beside(gate, lambda: traced_modules(gate.park), lambda: module(X))
-    assert torch.equal(result, expected)
-    assert modules == ["first", "second"]
-
-
-def test_eager_module_beside_a_trace():
-    check_race(eager_module_beside_a_trace, "fx_module_methods", "not installed as a submodule")
+from .support import fresh
 
 
 class WithGraphBreak(nn.Module):
@@ -66,4 +63,7 @@ def module_compiled_in_a_worker_of_traced_code():
 
 
 def test_module_compiled_in_a_worker_of_traced_code():
-    check_race(module_compiled_in_a_worker_of_traced_code, "fx_module_lookup", "_MethodPerThread")
+    """Not in the stress suite: without this patch, it is another of ours that Dynamo trips on."""
+    race = Race(module_compiled_in_a_worker_of_traced_code, "fx_module_lookup", "_MethodPerThread")
+    assert run_trial(race, with_library=True).failure is None
+    assert run_trial(race, with_library=True, skip=[race.patch]).shows(race.symptom)

@@ -3,33 +3,10 @@ from torch.fx import traceback
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
+from torch_threadsafe_compile._proof.races.fx import annotations, park_in_an_annotation
+from torch_threadsafe_compile._proof.races.support import Pausing, X, forbid_waiting
 
-from .support import Pausing, X, check_race, forbid_waiting, fresh
-
-
-def park_in_an_annotation(gate):
-    with traceback.annotate({"stage": 1}):
-        gate.park()
-        return traceback.get_current_meta()["custom"]
-
-
-def annotations(module):
-    return [node.meta.get("custom", {}).get("stage") for node in module.graph.nodes]
-
-
-def trace_beside_an_annotation():
-    def trace():
-        with traceback.preserve_node_meta():
-            return torch.fx.symbolic_trace(Pausing())
-
-    gate = Gate()
-    inside, module = beside(gate, lambda: park_in_an_annotation(gate), trace)
-    assert not any(annotations(module)), "the annotation leaked"
-    assert inside == {"stage": 1}
-
-
-def test_trace_beside_an_annotation():
-    check_race(trace_beside_an_annotation, "fx_node_metadata", "the annotation leaked")
+from .support import fresh
 
 
 @fresh

@@ -4,19 +4,9 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
+from torch_threadsafe_compile._proof.races.support import FX_ERROR, X, traced_modules
 
-from .support import FX_ERROR, X, check_race, fresh, traced_modules
-
-
-def warm_call_beside_a_trace():
-    gate, compiled = Gate(), torch.compile(lambda x: x * 3, backend="eager")
-    compiled(X)
-    _, result = beside(gate, lambda: traced_modules(gate.park), lambda: compiled(X))
-    assert torch.equal(result, X * 3)
-
-
-def test_warm_call_beside_a_trace():
-    check_race(warm_call_beside_a_trace, "fx_tracing_flag", FX_ERROR)
+from .support import fresh
 
 
 @fresh

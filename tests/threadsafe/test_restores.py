@@ -5,123 +5,22 @@ import threading
 
 import pytest
 import torch
-from functorch.compile import aot_function, nop
 from torch._dynamo.comptime import comptime
-from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, in_fresh_process, spawn, spawn_until
 from torch_threadsafe_compile._mechanisms import threads
+from torch_threadsafe_compile._proof.races.restores import draw_torch
+from torch_threadsafe_compile._proof.races.support import (
+    X,
+    backend_calling,
+    compile_cold,
+    while_parked,
+)
 
-from .support import X, backend_calling, check_race, compile_cold, fresh, while_parked
+from .support import fresh
 
 PAUSES = []
-
-
-def draw_torch():
-    return torch.rand(4).tolist()
-
-
-def draw_cuda():
-    return torch.rand(4, device="cuda").tolist()
-
-
-def compile_without_dynamo(pause):
-    return aot_function(lambda x: (pause(), x + 1)[1], nop)(X)
-
-
-def check_stream_goes_on(parked_work, draw):
-    def seed():
-        random.seed(0)
-        torch.manual_seed(0)
-
-    seed()
-    expected = [draw(), draw()]
-    seed()
-    assert [while_parked(parked_work, draw), draw()] == expected, "the generator was rewound"
-
-
-def torch_draws_beside_dynamo():
-    check_stream_goes_on(compile_cold, draw_torch)
-
-
-def cuda_draws_beside_dynamo():
-    check_stream_goes_on(compile_cold, draw_cuda)
-
-
-def torch_draws_beside_aot_autograd():
-    check_stream_goes_on(compile_without_dynamo, draw_torch)
-
-
-def cuda_draws_beside_aot_autograd():
-    check_stream_goes_on(compile_without_dynamo, draw_cuda)
-
-
-def python_draws_beside_dynamo():
-    check_stream_goes_on(compile_cold, random.random)
-
-
-def draws_of_a_thread_that_comes_and_goes():
-    drawn, worker = [], threading.Thread(target=lambda: drawn.append(draw_torch()))
-    compile_cold(lambda: (worker.start(), worker.join()))
-    assert draw_torch() != drawn[0], "the generator was rewound"
-
-
-@pytest.mark.parametrize(
-    ("race", "patch"),
-    [
-        (torch_draws_beside_dynamo, "compile_restores"),
-        pytest.param(cuda_draws_beside_dynamo, "compile_restores", marks=pytest.mark.gpu),
-        (torch_draws_beside_aot_autograd, "backend_restores"),
-        pytest.param(cuda_draws_beside_aot_autograd, "backend_restores", marks=pytest.mark.gpu),
-        (python_draws_beside_dynamo, "python_random"),
-        (draws_of_a_thread_that_comes_and_goes, "thread_starts"),
-    ],
-)
-def test_draws_are_not_rewound(race, patch):
-    check_race(race, patch, "the generator was rewound")
-
-
-def settings_changed_beside_a_compile():
-    def change():
-        torch.set_default_dtype(torch.float64)
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-
-    while_parked(compile_cold, change)
-    assert torch.get_default_dtype() == torch.float64, "a setting was undone"
-    assert torch.are_deterministic_algorithms_enabled()
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def test_settings_changed_beside_a_compile():
-    check_race(settings_changed_beside_a_compile, "compile_restores", "a setting was undone")
-
-
-def cuda_state_functions_beside_aot_autograd():
-    real = torch.cuda.set_rng_state
-    seen = while_parked(compile_without_dynamo, lambda: torch.cuda.set_rng_state)
-    assert seen is real, "set_rng_state is a stub"
-
-
-def test_cuda_state_functions_beside_aot_autograd():
-    check_race(cuda_state_functions_beside_aot_autograd, "cuda_rng_functions", "is a stub")
-
-
-def checkpointed_dropout_beside_aot_autograd():
-    def step():
-        x = torch.ones(256, device="cuda", requires_grad=True)
-        output = checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False)
-        output.sum().backward()
-        return torch.equal(x.grad, output)
-
-    assert step()
-    assert while_parked(compile_without_dynamo, step), "wrong gradient"
-
-
-@pytest.mark.gpu
-def test_checkpointed_dropout_beside_aot_autograd():
-    check_race(checkpointed_dropout_beside_aot_autograd, "cuda_rng_functions", "wrong gradient")
 
 
 def seeded_run(with_library, with_idle_thread):

@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import torch_threadsafe_compile as library
 from tests.harness import in_fresh_process, spawn
+from torch_threadsafe_compile._proof.races.support import Counting, Pausing, X
 
-from .support import Counting, Pausing, X, library_log
+from .support import library_log
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", "3"))
 

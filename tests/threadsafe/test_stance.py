@@ -1,68 +1,17 @@
 import contextlib
 
 import pytest
-import torch
 from torch.compiler import set_stance
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, spawn
+from torch_threadsafe_compile._proof.races.settings import warm_function
+from torch_threadsafe_compile._proof.races.support import (
+    first_in_first_out,
+    while_parked,
+)
 
-from .support import Counting, X, check_race, first_in_first_out, fresh, while_parked
-
-
-def warm_function():
-    """Return a function that tells whether a compiled call ran compiled."""
-    backend = Counting()
-    compiled = torch.compile(lambda x: x + 1, backend=backend)
-    compiled(X)
-
-    def runs_compiled():
-        before = len(backend.runs)
-        compiled(X)
-        return len(backend.runs) > before
-
-    return runs_compiled
-
-
-def warm_call_beside_force_eager():
-    runs_compiled = warm_function()
-
-    def in_block(pause):
-        with set_stance("force_eager"):
-            pause()
-            assert not runs_compiled()
-
-    @set_stance("force_eager")
-    def decorated(pause):
-        pause()
-        assert not runs_compiled()
-
-    for parked_work in (in_block, decorated):
-        assert while_parked(parked_work, runs_compiled), "ran eagerly"
-        first_in_first_out(parked_work, parked_work)
-        assert runs_compiled()
-
-
-def test_warm_call_beside_force_eager():
-    check_race(warm_call_beside_force_eager, "stance", "ran eagerly")
-
-
-def new_argument_beside_skipped_guards():
-    scale = torch.compile(lambda x, factor: x * len(factor), backend="eager")
-    scale(X, "a")
-
-    def skipping(pause):
-        parked = torch.compile(lambda x: x + 1, backend=Counting(on_run=lambda: pauses.pop()()))
-        pauses = [pause, lambda: None]
-        parked(X)
-        with set_stance(skip_guard_eval_unsafe=True):
-            parked(X)
-
-    assert torch.equal(while_parked(skipping, lambda: scale(X, "abc")), X * 3), "wrong value"
-
-
-def test_new_argument_beside_skipped_guards():
-    check_race(new_argument_beside_skipped_guards, "stance", "wrong value|skip_guard_eval_unsafe")
+from .support import fresh
 
 
 @fresh

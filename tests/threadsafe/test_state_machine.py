@@ -16,8 +16,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, spawn, spawn_until
+from torch_threadsafe_compile._proof.races.support import (
+    Pausing,
+    X,
+    compile_cold,
+    export,
+    traced_modules,
+)
 
-from .support import Pausing, X, compile_cold, export, fresh, snapshot, states, traced_modules
+from .support import fresh, snapshot, states
 
 TRACERS = [traced_modules, compile_cold, export, lambda pause: make_fx(Pausing(pause))(X)]
 SKIPS = strategies.sets(strategies.sampled_from(["fx_math", "config", "first_call"]), max_size=1)

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import signal
 import sys
@@ -47,6 +48,7 @@ def in_fresh_process(
         start_fork_server()
         child.start()
     else:
+        _start_resource_tracker()
         with _environment({SWITCH: "0"}):
             child.start()
     sender.close()
@@ -63,9 +65,17 @@ def in_fresh_process(
 
 def start_fork_server() -> None:
     """Return at once, while the server imports torch."""
+    _start_resource_tracker()
     with _environment({SWITCH: "0", "CUDA_VISIBLE_DEVICES": ""}):
         multiprocessing.forkserver.set_forkserver_preload(PRELOAD)
         multiprocessing.forkserver.ensure_running()
+
+
+def _start_resource_tracker() -> None:
+    """It removes the semaphores that children leave as they end abruptly, and need not say so."""
+    if os.name == "posix":
+        with _environment({"PYTHONWARNINGS": "ignore", SWITCH: "0"}):
+            multiprocessing.resource_tracker.ensure_running()
 
 
 @contextlib.contextmanager

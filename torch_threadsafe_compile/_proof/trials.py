@@ -1,7 +1,5 @@
 """Run a race on stock torch or with the library, and say what came of it."""
 
-import contextlib
-import enum
 import importlib
 import os
 import re
@@ -18,9 +16,14 @@ from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
 from .races import Race, Scenario
-from .races.support import FX_ERROR
+from .races.support import FX_ERROR, Counting, X
+from .verdict import OK, Verdict
 
 _EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILINE)
+
+
+class CannotTry(Exception):
+    """No race would prove anything here."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,9 @@ class Trial:
     @property
     def summary(self) -> str:
         if self.failure is None:
-            return "ok"
+            return OK
         raised = _EXCEPTION.findall(self.failure)
-        return str(raised[-1].removeprefix("AssertionError: ") if raised else self.failure)
-
-
-class Verdict(enum.StrEnum):
-    FIXED_BY_LIBRARY = "fixed by the library"
-    FIXED_IN_TORCH = "fixed in this torch"
-    REMAINS = "remains"
-    INCONCLUSIVE = "inconclusive"  # it fails on both sides, in ways that the race is not about
+        return re.sub("^(Assertion|Runtime)Error: ", "", raised[-1]) if raised else self.failure
 
 
 @dataclass(frozen=True)
@@ -73,8 +69,6 @@ def compare(race: Race, patience: float = PATIENCE) -> Comparison:
 def run_trial(
     race: Race, with_library: bool, *, skip: Iterable[str] = (), patience: float = PATIENCE
 ) -> Trial:
-    if not __debug__:
-        raise RuntimeError("The races are made of assertions. Run without -O or PYTHONOPTIMIZE.")
     with tempfile.TemporaryDirectory() as folder:
         output, failure = Path(folder, "output"), None
         output.touch()
@@ -112,10 +106,32 @@ def keep_cuda_stand_in_alive() -> None:
 
 
 def status_after_imports() -> dict[str, PatchStatus]:
-    """What becomes of each patch once its module is imported. Run it in a fresh process."""
-    with warnings.catch_warnings(action="ignore", category=UnsupportedPatchWarning):
-        enable()
-        for patch in PATCHES:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(patch.module)
-        return status()
+    """Return what becomes of each patch on this torch, or say why no race can be tried here."""
+    if not __debug__:
+        raise CannotTry("The races are made of assertions. Run without -O or PYTHONOPTIMIZE.")
+    try:
+        statuses, compiles = in_fresh_process(_enable_and_compile)
+    except ChildFailed as error:
+        raise CannotTry(f"enable() and one compile, in one thread, failed:\n{error}") from None
+    if not compiles:
+        raise CannotTry(
+            "torch.compile does nothing here. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
+        )
+    return statuses
+
+
+def _enable_and_compile() -> tuple[dict[str, PatchStatus], bool]:
+    warnings.simplefilter("ignore", UnsupportedPatchWarning)
+    enable()
+    absent: dict[str, PatchStatus] = {}
+    for patch in PATCHES:
+        try:
+            importlib.import_module(patch.module)
+        except ImportError as error:
+            if patch.module.startswith("torch"):
+                absent[patch.name] = {"state": "unsupported", "reason": str(error)}
+            else:
+                absent[patch.name] = {"state": "not needed", "reason": str(error)}
+    backend = Counting()
+    torch.compile(lambda x: x + 1, backend=backend)(X)
+    return status() | absent, bool(backend.runs)

@@ -29,7 +29,7 @@ _COMPILER = Requirement("a C++ compiler", lambda: shutil.which(os.environ.get("C
 
 @race("aot_autograd_turn", "the graph lost its name")
 def overlapping_aot_functions() -> None:
-    from functorch import compile as aot
+    aot = importlib.import_module("functorch.compile")
 
     def compile_and_name(pause: Pause) -> str:
         def compiler(graph: Any, _inputs: object) -> Any:

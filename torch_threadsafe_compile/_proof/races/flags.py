@@ -34,7 +34,7 @@ def park_in_a_mode(gate: Gate) -> bool:
         ) -> Any:
             return op(*args, **(kwargs or {}))
 
-    with PassThrough():
+    with PassThrough():  # type: ignore[no-untyped-call]
         gate.park()
         return is_in_torch_dispatch_mode()
 

@@ -94,7 +94,7 @@ def _trace_with_math(pause: Pause) -> torch.fx.GraphModule:
     return torch.fx.symbolic_trace(function)
 
 
-@race("fx_trace_turn", "must be real number, not Proxy")
+@race("fx_trace_turn", "must be real number, not Proxy|CURRENT_PATCHER is None")
 def overlapping_symbolic_traces() -> None:
     for graph in first_in_first_out(_trace_with_math, _trace_with_math):
         assert torch.equal(graph(X), X * sqrt(2))

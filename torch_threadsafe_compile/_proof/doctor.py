@@ -1,0 +1,96 @@
+"""The `doctor` command: gather the findings as plain data, then show them as text or JSON."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from . import doctor_text
+from .processes import CAN_FORK, start_fork_server
+
+if TYPE_CHECKING:
+    from .trials import Comparison, Trial
+
+FORMAT_VERSION = 1
+_PATIENCE = 30  # seconds for one side of a probe, which takes about one
+_MOST_PROCESSES = 8
+
+
+def main(*, as_json: bool) -> int:
+    """Return 0 if no fault remains with the library on, 1 if one does, and 2 if nothing ran."""
+    if CAN_FORK:
+        start_fork_server()  # it imports torch while this process does
+    else:
+        print("Outside Linux each probe imports torch anew, which takes minutes.", file=sys.stderr)
+    if sys.stderr.isatty():
+        print("Trying each race with and without the library ...", file=sys.stderr)
+    from .trials import CannotTry
+
+    try:
+        findings = examine()
+    except CannotTry as error:
+        print(f"doctor: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps(findings, indent=2) if as_json else doctor_text.render(findings))
+    return 0 if findings["ok"] else 1
+
+
+def examine() -> dict[str, Any]:
+    from .races import all_races
+    from .trials import compare, status_after_imports
+
+    patches = status_after_imports()
+    left_out = {
+        race.name: reason
+        for race in all_races()
+        if (reason := race.why_not_here() or (race.slow and "slow"))
+    }
+    races = [race for race in all_races() if race.name not in left_out]
+    with ThreadPoolExecutor(min(_usable_cores(), _MOST_PROCESSES)) as pool:
+        comparisons = list(pool.map(lambda race: compare(race, _PATIENCE), races))
+    all_in_force = all(patch["state"] in ("applied", "not needed") for patch in patches.values())
+    return {
+        "format_version": FORMAT_VERSION,
+        "ok": all_in_force and not any(each.library.failure for each in comparisons),
+        "versions": _versions(),
+        "patches": patches,
+        "probes": {each.race.name: _probe(each) for each in comparisons},
+        "left_out": left_out,
+    }
+
+
+def _probe(comparison: "Comparison") -> dict[str, Any]:
+    def side(trial: "Trial") -> dict[str, Any]:
+        return {"ok": trial.failure is None, "summary": trial.summary, **dataclasses.asdict(trial)}
+
+    return {
+        "patch": comparison.race.patch,
+        "verdict": comparison.verdict,
+        "stock": side(comparison.stock),
+        "library": side(comparison.library),
+    }
+
+
+def _versions() -> dict[str, str | None]:
+    import torch
+
+    def installed(name: str) -> str | None:
+        found = importlib.metadata.distributions(name=name)
+        return next((distribution.version for distribution in found), None)
+
+    return {
+        "torch-threadsafe-compile": installed("torch-threadsafe-compile"),
+        "torch": str(torch.__version__),
+        "triton": installed("triton"),
+        "wrapt": installed("wrapt"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
