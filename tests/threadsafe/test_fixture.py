@@ -121,6 +121,8 @@ def test_threads_meet_a_cold_cache_together():
         function, backend = first_calls()
         check(function, threads=10)
         assert len(backend.compiles) == 3  # two serial runs, and all the threads
+    if torch.__version__ < "2.13":  # each compiles, but counts the entries from before its wait
+        return
     report = report_of(first_calls()[0], threads=10)
     assert report.startswith("check_threads failed in 10 threads with a cold cache")
     assert "fell back to eager" in report

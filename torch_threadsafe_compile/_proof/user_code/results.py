@@ -73,13 +73,17 @@ def _parts(value: Any) -> dict[str, Any] | None:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.compare]
         return {f".{name}": getattr(value, name, None) for name in names}
-    if type(value).__eq__ is object.__eq__ or isinstance(value, SimpleNamespace):
+    if _compares_by_identity(value) or isinstance(value, SimpleNamespace):
         # Such as a transformers cache, which `==` would compare by identity.
         state = object.__getstate__(value) if _has_attributes(value) else ()
         groups = state if isinstance(state, tuple) else (state,)  # the dict, and the slots
         if groups:
             return {f".{name}": item for group in groups if group for name, item in group.items()}
     return None
+
+
+def _compares_by_identity(value: object) -> bool:
+    return not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
 
 
 def _has_attributes(value: object) -> bool:
