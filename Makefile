@@ -5,13 +5,17 @@ TORCH ?= torch==2.13.0
 
 RELEASES ?= 2.11 2.12 2.13 2.14 2.15 2.16
 
-.PHONY: demo test test-peers test-releases lint
+# Most installed files are never imported, so Python compiles and keeps only those that are.
+INSTALL = $(VENV)/bin/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-peers test-releases lint ruff mypy
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python -m dflash_reference demo $(ARGS)
 
 test: $(VENV)/.dflash
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --maxschedchunk 16 $(ARGS)
 
 # Our exports in every peer that runs on a CPU. In a venv beside $(VENV), since speculators needs
 # an older transformers. Of its many dependencies, only those that its import needs are installed.
@@ -30,19 +34,27 @@ test-releases:
 	done; \
 	if [ -n "$$failed" ]; then echo "Failed on torch$$failed"; exit 1; fi
 
-lint: $(VENV)/.installed
-	$(VENV)/bin/python -m pip install --quiet ruff==0.17.8 mypy==2.5.0
+lint: ruff mypy
+
+ruff: $(VENV)/.linters
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+
+mypy: $(VENV)/.linters
 	$(VENV)/bin/mypy
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install '$(TORCH)'
-	$(VENV)/bin/python -m pip install --editable '.[train,test]'
+	$(INSTALL) --quiet 'pip>=25.1'  # older ones resolve much more slowly
+	$(INSTALL) '$(TORCH)'
+	$(INSTALL) --editable '.[train,test]'
+	touch $@
+
+$(VENV)/.linters: $(VENV)/.installed Makefile
+	$(INSTALL) --quiet ruff==0.17.8 mypy==2.5.0
 	touch $@
 
 # z-lab's package, which the tests load our drafters with. Its pins would replace our releases.
 $(VENV)/.dflash: $(VENV)/.installed
-	$(VENV)/bin/python -m pip install --quiet --no-deps dflash==0.1.0
+	$(INSTALL) --quiet --no-deps dflash==0.1.0
 	touch $@
