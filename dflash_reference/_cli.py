@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 
 from . import _export_command as exporting
 from ._api import evaluate, generate, train
-from ._config import DTYPES, check_setting
+from ._config import check_setting
 from ._data.sources import Source, sources_of
 from ._errors import InputError, RunError, Terminated
-from ._flags import StorePaths, add_setting_flags, config_from
+from ._flags import StorePaths, add_device_flags, add_drafter_flags, add_setting_flags, config_from
 from ._launch import Launch
 from ._metrics import Evaluation
 from ._regenerate import command as regeneration
@@ -108,7 +108,7 @@ def _add_decoding_flags(
     parser: argparse.ArgumentParser, max_new_tokens: int, seed: int | None
 ) -> None:
     add = parser.add_argument
-    add("--drafter", required=True, help="a drafter's folder or hub name")
+    add_drafter_flags(add)
     add(
         "--max-new-tokens",
         type=int,
@@ -116,9 +116,7 @@ def _add_decoding_flags(
         metavar="N",
         help="default: %(default)s",
     )
-    add("--target", help="hub name or folder (default: the one that the drafter remembers)")
-    add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
-    add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add_device_flags(add)
     add("--thinking", action=argparse.BooleanOptionalAction, help="default: as in training")
     add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
     add("--top-p", type=float, metavar="X", help="sample from this share of the probability")

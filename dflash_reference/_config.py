@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,12 @@ from ._errors import InputError
 DType = Literal["float32", "bfloat16"]
 DTYPES = ("float32", "bfloat16")
 Paths = str | Path | Sequence[str | Path]
+
+# In each row, only the settings of one choice may be given.
+_ALTERNATIVES = (
+    ({"steps"}, {"epochs"}),
+    ({"messages_column"}, {"prompt_column", "response_column"}, {"text_column"}),
+)
 
 
 def _setting(default: Any, about: str, **limits: Any) -> Any:
@@ -122,6 +128,19 @@ class TrainConfig:
         )
         if self.taps is not None and len(set(self.taps)) < len(self.taps):
             raise InputError("--taps lists a layer twice")
+
+
+def overruled_by(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What other settings of a file or a checkpoint must become, so as not to conflict."""
+    others: dict[str, Any] = {}
+    for choices in _ALTERNATIVES:
+        if any(given.keys() & choice for choice in choices):
+            others |= {name: None for each in choices if not given.keys() & each for name in each}
+    if given.get("position_weights") == "dpace":
+        others["loss_decay"] = None
+    elif "loss_decay" in given:
+        others["position_weights"] = "decay"
+    return others
 
 
 def flag(name: str) -> str:

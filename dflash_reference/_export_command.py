@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from ._config import check_setting
 from ._errors import InputError
-from ._flags import add_setting_flags
+from ._flags import add_drafter_flags, add_setting_flags
 
 Format = Literal["dflash", "speculators", "transformers"]
 
@@ -44,7 +44,7 @@ def export(
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """One for each argument of `export`, under the same name."""
     add = parser.add_argument
-    add("--drafter", required=True, help="a drafter's folder or hub name")
+    add_drafter_flags(add)
     add("--out", required=True, help="a folder that does not exist yet")
     add(
         "--format",
@@ -52,5 +52,4 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="dflash",
         help="default: %(default)s, which vLLM, SGLang and z-lab's package read",
     )
-    add("--target", help="hub name or folder (default: the one that the drafter remembers)")
     add_setting_flags(parser, ["trust_remote_code"])

@@ -3,21 +3,15 @@
 import argparse
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ._config import Paths, TrainConfig, flag
+from ._config import DTYPES, Paths, TrainConfig, flag, overruled_by
 from ._config_file import read_config_file
 from ._errors import InputError
 from ._run.folder import RunFolder
 
 _log = logging.getLogger(__name__)
-
-# A flag replaces a file's keys of the other choices too.
-_ALTERNATIVES = (
-    ({"steps"}, {"epochs"}),
-    ({"messages_column"}, {"prompt_column", "response_column"}, {"text_column"}),
-)
 
 
 def integers(text: str) -> list[int]:
@@ -65,21 +59,23 @@ def add_setting_flags(
         parser.add_argument(flag(field.name), default=argparse.SUPPRESS, **options)
 
 
+def add_drafter_flags(add: Callable[..., object]) -> None:
+    add("--drafter", required=True, help="a drafter's folder or hub name")
+    add("--target", help="hub name or folder (default: the one that the drafter remembers)")
+
+
+def add_device_flags(add: Callable[..., object]) -> None:
+    add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
+    add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+
+
 def config_from(file: str | None, flags: dict[str, Any]) -> TrainConfig:
     """`--resume --out FOLDER`, with no target or data, takes the settings that the folder keeps."""
     if file is None and flags.get("resume") and not flags.keys() >= {"target", "data"}:
         kept = RunFolder(flags["out"]).config if "out" in flags else None
         file = str(kept) if kept and kept.is_file() else None
     settings = {} if file is None else read_config_file(file)
-    for choices in _ALTERNATIVES:
-        if any(flags.keys() & choice for choice in choices):
-            others = set().union(*(choice for choice in choices if not flags.keys() & choice))
-            settings |= dict.fromkeys(others)
-    if flags.get("position_weights") == "dpace":
-        settings["loss_decay"] = None
-    if "loss_decay" in flags:
-        settings["position_weights"] = None
-    settings |= flags
+    settings |= overruled_by(flags) | flags
     if missing := [flag(name) for name in ("target", "data", "out") if name not in settings]:
         raise InputError(f"the following arguments are required: {', '.join(missing)}")
     return TrainConfig(**settings)

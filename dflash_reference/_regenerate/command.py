@@ -4,9 +4,8 @@ import argparse
 import functools
 from typing import Any
 
-from .._config import DTYPES
 from .._errors import RunError
-from .._flags import StorePaths, add_setting_flags
+from .._flags import StorePaths, add_device_flags, add_setting_flags
 from .api import regenerate
 from .settings import MAX_NEW_TOKENS, InProcess, Served
 
@@ -42,8 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = group("in this process")
     add("--batch-size", **whole, help=f"prompts at once (default: {InProcess.batch_size})")
-    add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
-    add("--dtype", choices=DTYPES, help="default: float32 on the CPU, bfloat16 on CUDA")
+    add_device_flags(add)
 
     add = group("through an OpenAI-compatible server")
     add("--server", metavar="URL", help="as http://HOST:PORT/v1; a key goes in DFLASH_API_KEY")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._config import TrainConfig, flag, plain
+from .._config import TrainConfig, flag, overruled_by, plain
 from .._config_file import read_config_file, stored_settings
 from .._data.counts import Counts
 from .._errors import InputError
@@ -57,16 +57,11 @@ def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
 
 def inherit(config: TrainConfig, record: Record) -> TrainConfig:
     """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
-    unset = {name for name, value in lasting_settings(config).items() if value is None}
-    if not unset >= {"steps", "epochs"}:
-        unset -= {"steps", "epochs"}
-    kept: dict[str, Any] = {name: _settings(record).get(name) for name in unset}
-    # Either of these two, when given, overrules what the run had for the other.
-    if config.position_weights == "dpace":
-        kept["loss_decay"] = None
-    elif config.loss_decay:
-        kept["position_weights"] = "decay"
-    return dataclasses.replace(config, **kept)
+    lasting = lasting_settings(config)
+    given = {name: value for name, value in lasting.items() if value is not None}
+    kept = _settings(record) | overruled_by(given)
+    unset: dict[str, Any] = {name: kept.get(name) for name in lasting.keys() - given.keys()}
+    return dataclasses.replace(config, **unset)
 
 
 def _settings(record: Record) -> dict[str, Any]:

@@ -129,7 +129,7 @@ def test_a_report_that_cannot_be_written_loses_no_figures(configure, data, tmp_p
             {"position_weights": "dpace"},
             ("dpace", None),
         ),
-        ('position_weights = "dpace"', {"loss_decay": 3}, (None, 3)),
+        ('position_weights = "dpace"', {"loss_decay": 3}, ("decay", 3)),
         ("loss_decay = 2", {"position_weights": "decay"}, ("decay", 2)),
     ],
 )
