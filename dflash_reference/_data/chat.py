@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._errors import InputError, one_line
 from .counts import BadRow
-from .files import is_text
+from .files import NOT_TEXT, is_text
 from .rows import REASONING_KEYS, Conversation, Message
 
 _log = logging.getLogger(__name__)
@@ -209,7 +209,7 @@ class ChatFormat:
         except Exception as error:  # a template is a program, and fails in all of Python's ways
             raise BadRow("the chat template failed", one_line(error)) from None
         if not is_text(text):
-            raise BadRow("a field holds half of a surrogate pair, which is not text")
+            raise BadRow(NOT_TEXT)
         return text
 
     def _encode(self, texts: list[str], special: bool) -> list[list[int]]:

@@ -16,6 +16,7 @@ MAX_ROW_CHARACTERS = 4_000_000
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _COMPRESSIONS = (".gz", ".zst", ".bz2")
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
+NOT_TEXT = "a field holds half of a surrogate pair, which is not text"
 _NOT_UTF_8 = "the text is not UTF-8"
 _ENDINGS = f"{', '.join(_FORMATS)}, or one of those and {', '.join(_COMPRESSIONS)}"
 _SEPARATORS = ",;\t|"

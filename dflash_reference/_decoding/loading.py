@@ -6,8 +6,7 @@ import torch
 
 from .._data.rows import Conversation
 from .._devices import make_current, resolve_device, resolve_dtype
-from .._errors import InputError
-from .._export import load_drafter
+from .._export import choose_target, load_drafter
 from .._target import TargetInfo
 from .choosing import Chooser, Greedy, Sampler
 from .session import check_block_verification
@@ -22,10 +21,7 @@ def load_speculator(
     device = resolve_device(settings.device)
     dtype = resolve_dtype(settings.dtype, device)
     drafter, remembered, thinking = load_drafter(settings.drafter)
-    if not (name := settings.target or remembered):
-        raise InputError(
-            f"the drafter in {settings.drafter} does not record its target: give --target"
-        )
+    name = choose_target(settings.target, remembered, settings.drafter)
     if settings.thinking is not None:
         thinking = settings.thinking
     info = TargetInfo(name, settings.trust_remote_code, thinking)

@@ -54,6 +54,12 @@ def load_drafter(folder: str | Path) -> Exported:
     return Exported(Drafter.with_weights(config, weights), target, thinking)
 
 
+def choose_target(given: str | Path | None, recorded: str | None, folder: str | Path) -> str | Path:
+    if not (name := given or recorded):
+        raise InputError(f"the drafter in {folder} does not record its target: give --target")
+    return name
+
+
 def _locate(name: str) -> Path:
     folder = Path(name)
     if not os.path.lexists(folder) and _HUB_NAME.fullmatch(name):

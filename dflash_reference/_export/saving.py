@@ -22,7 +22,7 @@ from .._storage import (
 from .._target import TargetInfo
 from . import formats
 from .card import model_card
-from .loading import load_drafter
+from .loading import choose_target, load_drafter
 
 _NO_FLAG_HELPS = "No training flag changes that: keep --format dflash"
 
@@ -46,8 +46,7 @@ def convert(
     source: str | Path, out: Path, format: str, target: str | Path | None, trust_remote_code: bool
 ) -> None:
     drafter, remembered, thinking = load_drafter(source)
-    if not (name := target or remembered):
-        raise InputError(f"the drafter in {source} does not record its target: give --target")
+    name = choose_target(target, remembered, source)
     try:
         info = TargetInfo(name, trust_remote_code)
     except InputError as error:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from .._data.counts import BadRow
-from .._data.files import is_text
+from .._data.files import NOT_TEXT, is_text
 from .._data.rows import Conversation
 from .._data.sources import Source
 from .._errors import writing
@@ -51,8 +51,7 @@ class Backlog:
             content = [conversation.messages, conversation.tools, conversation.text]
             text = json.dumps(content, sort_keys=True, ensure_ascii=False, default=str)
             if not is_text(text):
-                flaw = BadRow("a field holds half of a surrogate pair, which is not text")
-                counts.refuse(flaw, place)
+                counts.refuse(BadRow(NOT_TEXT), place)
                 continue
             _check_unanswered(journal, range(last + 1, row))
             counts.add_unused(conversation.unused_columns)
