@@ -15,7 +15,7 @@ from .journal import Entry, Journal, as_line
 from .ledger import Ledger, Regeneration
 from .output import Output
 from .rewrite import Rewrite
-from .settings import Decoding, InProcess, Served
+from .settings import DEFAULT_DTYPE, Decoding, InProcess, Served
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Job:
             stack.enter_context(RunFolder(output.progress).claimed(resume=True))
             journal = stack.enter_context(Journal.opened(output.progress / "journal"))
             output.check_replaceable(journal)
-            journal.require(self._engine.writer | self._decoding.by_flag())
+            self._require_settings(journal)
             backlog = stack.enter_context(Backlog.of(self._source, limit, journal, ledger))
             if ledger.rewritten:
                 _log.info("Resuming: %s rows have their answers", f"{ledger.rewritten:,}")
@@ -68,6 +68,12 @@ class Job:
             )
             raise InputError(f"nothing to write: {why}")
         return result
+
+    def _require_settings(self, journal: Journal) -> None:
+        settings = self._engine.writer | self._decoding.by_flag()
+        if (default := journal.recall(DEFAULT_DTYPE)) and settings.get("--dtype") == default:
+            del settings["--dtype"]  # naming it changes nothing
+        journal.require(settings)
 
     def _result(self) -> Regeneration:
         seconds = 0.0 if self._started is None else time.monotonic() - self._started
@@ -100,7 +106,7 @@ class Job:
 
         from .local import LocalEngine
 
-        return LocalEngine(self._engine, self._decoding, journal.require)
+        return LocalEngine(self._engine, self._decoding, journal)
 
     def _settle(self, row: Rewrite, journal: Journal) -> None:
         """Only answers are kept. The next run asks again for the rest, which costs little."""

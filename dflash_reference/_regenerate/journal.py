@@ -63,6 +63,10 @@ class Journal:
             raise cannot_resume("; ".join(changes))
         self._settings.update(settings)
 
+    def recall(self, name: str) -> Any:
+        """What `require` was given for the earlier rows, if anything."""
+        return self._settings.get(name)
+
     def find(self, row: int) -> Entry | None:
         if row > self.last_row:
             return None

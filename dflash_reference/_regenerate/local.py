@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,9 @@ from .._errors import InputError
 from .._run import identity
 from .._target import TargetInfo
 from .batch import Completion, Sampler, complete
+from .journal import Journal
 from .rewrite import Rewrite
-from .settings import Decoding, InProcess
+from .settings import DEFAULT_DTYPE, Decoding, InProcess
 
 _log = logging.getLogger(__name__)
 
@@ -28,18 +29,19 @@ class _Prompt(NamedTuple):
 
 
 class LocalEngine:
-    def __init__(
-        self, settings: InProcess, decoding: Decoding, require: Callable[[Mapping[str, str]], None]
-    ) -> None:
-        """`require` gets fingerprints of the target, and raises if earlier rows had others."""
+    def __init__(self, settings: InProcess, decoding: Decoding, journal: Journal) -> None:
+        """Raises if the journal's rows come from another target."""
         self._decoding, self._batch_size = decoding, settings.batch_size
         device = resolve_device(settings.device)
         info = TargetInfo(settings.target, settings.trust_remote_code, decoding.thinking)
-        require(identity.of_target(info))
+        journal.require(identity.of_target(info))
+        dtype = resolve_dtype(settings.dtype, device)
+        if settings.dtype is None:
+            _note_default(str(dtype).removeprefix("torch."), journal)
         info.check_kernels([device], settings.allow_slow_kernels)
         make_current(device)
-        self._target = info.load(device, resolve_dtype(settings.dtype, device))
-        require(identity.of_weights(self._target))
+        self._target = info.load(device, dtype)
+        journal.require(identity.of_weights(self._target))
         self._positions: int | None = getattr(info.config, "max_position_embeddings", None)
 
     def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
@@ -99,3 +101,15 @@ class LocalEngine:
             return complete(self._target, [each.ids for each in batch], batch[0].room, sampler)
         except torch.OutOfMemoryError:
             return None
+
+
+def _note_default(dtype: str, journal: Journal) -> None:
+    """A run may move to another kind of device, whose default differs."""
+    first = journal.recall(DEFAULT_DTYPE) or dtype
+    journal.require({DEFAULT_DTYPE: first})
+    if first != dtype:
+        _log.warning(
+            "This run began in %s, and goes on in %s, the default of this device. "
+            "To keep the precision, give --dtype %s.",
+            *(first, dtype, first),
+        )

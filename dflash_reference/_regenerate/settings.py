@@ -9,6 +9,7 @@ from .._config import DTYPES, DType, check_sampling, check_setting, flag, plain
 from .._errors import InputError
 
 MAX_NEW_TOKENS = 2048
+DEFAULT_DTYPE = "the default dtype"  # in the journal of a run that began without --dtype
 
 
 @dataclass(frozen=True)

@@ -152,6 +152,29 @@ def test_other_weights_under_the_same_name_are_refused(rewrite, target_folder, t
         rewrite(["a", "b"], target=folder)
 
 
+def test_another_devices_default_dtype_is_named_and_can_be_overruled(rewrite, monkeypatch, caplog):
+    prompts = list("abcd")
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "resolve_dtype", lambda *_: torch.bfloat16)  # as on a GPU
+        rewrite(prompts, limit=1)
+        rewrite(prompts, limit=2)
+    assert rewrite(prompts, limit=3, dtype="bfloat16").new_rows == 1
+    with pytest.raises(InputError, match="--dtype changed"):
+        rewrite(prompts, dtype="float32")
+    assert "began in" not in caplog.text
+    assert rewrite(prompts).new_rows == 1
+    assert "began in bfloat16, and goes on in float32" in caplog.text
+    assert "give --dtype bfloat16" in caplog.text
+
+
+def test_a_journal_without_the_default_dtype_resumes(rewrite, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "_note_default", lambda *_: None)
+        rewrite(["a", "b"], limit=1)
+    assert rewrite(["a", "b"]).new_rows == 1
+    assert "began in" not in caplog.text
+
+
 def test_train_reads_the_output(rewrite, batches, target_folder, capsys):
     out = rewrite(["one", "two", {"text": "plain"}]).out
     assert run(["data", "--target", str(target_folder()), "--data", str(out), "--json"]) == 0
