@@ -49,6 +49,14 @@ _HARMLESS = {
     *("torch_dtype", "transformers_version", "use_cache"),
 }
 _CHECKED = {*_FIXED, *_ADDITIONS, *_REPEATS}
+# Far above any real model's. More would overflow a tensor's size, or use up memory before the
+# weights can contradict it.
+_LARGEST = {
+    **dict.fromkeys(("num_hidden_layers", "num_target_layers", "block_size"), 2**12),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 2**16),
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 2**24),
+}
+_LARGEST_NUMBER = 2**62
 
 
 def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
@@ -62,6 +70,7 @@ def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
     for name in sorted(nested.keys() - {*_NESTED, *_CHECKED, "causal", "mask_token"}):
         raise _unsupported(f"dflash_config.{name}", nested[name])
 
+    _refuse_huge({name: flat[name] for name in sorted(flat.keys() & _UNDERSTOOD)})
     flat["target_layer_ids"] = tuple(flat["target_layer_ids"])
     flat["layer_types"] = _layer_types(flat)
     flat["rope_theta"], flat["rope_scaling"] = _rope(flat)
@@ -94,6 +103,15 @@ def _refuse_other_models(flat: Mapping[str, Any]) -> None:
             or (name in _REPEATS and value != flat.get(_REPEATS[name]))
         ):
             raise _unsupported(name, value)
+
+
+def _refuse_huge(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        largest = _LARGEST.get(name, _LARGEST_NUMBER)
+        if isinstance(value, dict):
+            _refuse_huge(value)
+        elif isinstance(value, int | float) and not value <= largest:  # or is NaN
+            raise ValueError(f"{name} cannot be {value}: the most is {largest:,}")
 
 
 def _layer_types(flat: Mapping[str, Any]) -> tuple[str, ...]:

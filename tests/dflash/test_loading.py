@@ -15,6 +15,10 @@ from .drafters import edit_config, saved_drafter
 
 BLOCKS = {"mask_token_id": 258, "target_layer_ids": [0, 2]}
 YARN = {"rope_type": "yarn", "factor": 4.0}
+ALL_LARGEST = {
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 2**24),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 2**16),
+}
 
 
 @pytest.fixture
@@ -58,6 +62,17 @@ def folder(tmp_path):
         ({"sliding_window": 3}, "a whole block"),
         ({"use_sliding_window": False}, "need use_sliding_window"),
         ({"intermediate_size": 9}, r"do not fit.*mlp.*48.* in place of .*9"),
+        ({"intermediate_size": 10**30}, "intermediate_size cannot be 10+: the most is 16,777,216"),
+        ({"hidden_size": 2**40}, "hidden_size cannot be"),
+        ({"num_attention_heads": 2**60}, "num_attention_heads cannot be"),
+        ({"num_hidden_layers": 10**6, "layer_types": None}, "num_hidden_layers cannot be"),
+        ({"num_target_layers": 10**6}, "num_target_layers cannot be"),
+        ({"dflash_config": {**BLOCKS, "block_size": 10**12}}, "block_size cannot be"),
+        ({"sliding_window": 10**30}, "sliding_window cannot be"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta cannot be"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta cannot be nan"),
+        ({"rope_scaling": {**YARN, "factor": 10**400}}, "factor cannot be"),
+        (ALL_LARGEST, "do not fit"),
     ],
 )
 def test_a_config_that_we_would_misread_is_refused_by_name(folder, changes, cause):
