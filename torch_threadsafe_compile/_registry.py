@@ -15,6 +15,7 @@ from typing import Literal, TypedDict
 from ._environment import ALLOW_UNTESTED, SKIP, is_on, skipped
 from ._import_hook import ImportHook
 from ._mechanisms.code_swap import SwapCode
+from ._mechanisms.edits import Layer
 from ._mechanisms.patient_lock import log
 from ._mechanisms.threads import after_fork
 from ._mechanisms.turn import TURNS
@@ -116,6 +117,7 @@ class Registry:
         if self._users:
             self._watch_imports()
         with self._lock:
+            self._mend()
             return {patch.name: self._status_of(patch) for patch in self._patches}
 
     def _status_of(self, patch: Patch) -> PatchStatus:
@@ -143,7 +145,13 @@ class Registry:
                 self._apply_ready()
                 self._report(any(user.strict for user in self._users))
 
+    def _mend(self) -> None:
+        for edit in self._edits:
+            if isinstance(edit, Layer):
+                edit.mend()
+
     def _apply_ready(self) -> None:
+        self._mend()
         for patch in self._patches:
             if patch.module in self._imported and patch.name not in self._outcomes:
                 self._outcomes[patch.name] = self._apply(patch)

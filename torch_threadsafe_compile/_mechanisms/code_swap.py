@@ -7,7 +7,6 @@ and every `torch.compile` wrapper made so far hold references that we could not 
 import ast
 import dis
 import functools
-import gc
 import inspect
 import re
 import sys
@@ -15,6 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from .._patch import Unsupported
+from .wrappers import functions_under
 
 # Every compiled call runs these, so they bypass the module. Dynamo never traces into them.
 _HOT_READERS = ("is_compiling", "is_exporting", "is_fx_symbolic_tracing")
@@ -40,19 +40,15 @@ class SwapCode:
             self._function.__code__ = self._before
 
 
-def rebind_globals(decorated: object, qualname: str, **stand_ins: object) -> SwapCode:
-    """Plan to give one function, found under its decorators, other objects for some globals."""
-    function = decorated
-    while type(function) is not FunctionType or function.__code__.co_qualname != qualname:
-        if (function := getattr(function, "__wrapped__", None)) is None:
-            raise Unsupported(f"{qualname} was replaced")
+def rebind_globals(function: FunctionType, **stand_ins: object) -> SwapCode:
+    """Plan to give one function other objects for some of its globals."""
     code = function.__code__
     names, instructions, needs = list(code.co_names), bytearray(code.co_code), {}
     for name, stand_in in stand_ins.items():
         steps = dis.get_instructions(code)
         loads = [step for step in steps if (step.opname, step.argval) == ("LOAD_GLOBAL", name)]
         if not loads or len(names) >= 128:  # a larger index would not fit in the instruction
-            raise Unsupported(f"{qualname} does not use {name} as a plain global")
+            raise Unsupported(f"{code.co_qualname} does not use {name} as a plain global")
         for load in loads:  # the lowest bit of the argument is a flag
             instructions[load.offset + 1] = len(names) << 1 | instructions[load.offset + 1] & 1
         names.append(f"_threadsafe_{code.co_name}_{name}")
@@ -150,22 +146,9 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _live_function(module: ModuleType, code: CodeType) -> FunctionType:
-    def runs_code(candidate: object) -> bool:
-        return type(candidate) is FunctionType and candidate.__code__ == code
-
-    def candidates() -> Iterator[object]:
-        named: object = module
-        for part in code.co_qualname.split("."):
-            named = getattr(named, part, None)
-        if callable(named):
-            yield inspect.unwrap(named, stop=runs_code)
-        # Another package may have wrapped or replaced it without leaving `__wrapped__`.
-        yield from gc.get_referrers(vars(module))
-
-    for candidate in candidates():
-        if runs_code(candidate):
-            assert isinstance(candidate, FunctionType)
-            return candidate
+    for function in functions_under(module, code.co_qualname):
+        if function.__code__ == code:
+            return function
     raise Unsupported(
         f"{module.__name__}.{code.co_qualname} was replaced, or differs from its source"
     )

@@ -17,16 +17,16 @@ class WrapCallback(Layer):
 
     def __init__(self, convert_frame: ModuleType, intercept: Callable[[Any], Any]) -> None:
         catcher = require(convert_frame, "CatchErrorsWrapper")
-        call = require(catcher, "__call__")
+        require(catcher, "__call__")
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            call = self.beneath.__get__(instance, catcher)
             if not self.is_active():
                 return call(*args, **kwargs)
-            with intercept(args[1]) as result:
+            with intercept(args[0]) as result:
                 return call(*args, **kwargs) if result is None else result
 
         wrapper.__code__ = wrapper.__code__.replace(
             co_filename=require(convert_frame, "__file__"), co_name=f"<{__name__}>"
         )
-        wrapper.__wrapped__ = call  # type: ignore[attr-defined]
         super().__init__(catcher, "__call__", wrapper)

@@ -1,6 +1,7 @@
 """Plain edits: set an attribute, wrap a function, or call two functions."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -9,6 +10,7 @@ from typing import Any
 import wrapt
 
 from .._patch import Unsupported, require
+from .wrappers import layers
 
 _ABSENT = object()
 
@@ -33,9 +35,22 @@ class SetAttribute:
 
 
 class Layer(SetAttribute):
-    """A wrapper that others may wrap in turn. It must then pass calls through once it is undone."""
+    """A wrapper that others may wrap in turn. It must then pass calls through once it is undone.
+
+    It finds what it wraps in `beneath`, or in its own `__wrapped__`. `mend` may change both.
+    """
 
     _active = False
+
+    def __init__(self, owner: object, name: str, wrapper: Any) -> None:
+        super().__init__(owner, name, wrapper)
+        self._wrapper = wrapper
+        self._look_beneath()
+
+    def _look_beneath(self) -> None:
+        self._before = vars(self._owner).get(self._name, _ABSENT)
+        self.beneath = self._wrapper.__wrapped__ = inspect.getattr_static(self._owner, self._name)
+        self._lower = layers(self.beneath, self._name)
 
     def is_active(self) -> bool:
         return self._active
@@ -48,15 +63,36 @@ class Layer(SetAttribute):
         super().undo()
         self._active = False
 
+    def mend(self) -> None:
+        """A package that wrapped before us takes our layer off with its own. Put it back."""
+        top = inspect.getattr_static(self._owner, self._name, None)
+        if top is self._wrapper:
+            return
+        seen = layers(top, self._name)
+        if any(layer is self._wrapper for layer in seen):
+            return
+        # A wrapper may also hide ours, so only the sight of what lay beneath shows that it is gone.
+        namesakes = [layer for layer in seen if getattr(layer, "__name__", None) == self._name]
+        if any(layer is lower for layer in (top, *namesakes) for lower in self._lower):
+            self._look_beneath()
+            self.apply()
+
 
 class WrapFunction(Layer):
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         function = require(owner, name)
         if not callable(function):
             raise Unsupported(f"{name} is not a function")
-        hide_from_dynamo(wrapper, Layer.is_active)
-        layer = wrapt.FunctionWrapper(function, wrapper, enabled=self.is_active)
-        super().__init__(owner, name, layer)
+        hide_from_dynamo(wrapper, Layer.is_active, _MethodWrapper.__call__)
+        kind = _MethodWrapper if isinstance(owner, type) else wrapt.FunctionWrapper
+        super().__init__(owner, name, kind(function, wrapper, enabled=self.is_active))
+
+
+class _MethodWrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """wrapt finds no instance in a call of what another package took from the class's dict."""
+
+    def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__get__(instance, type(instance))(*args, **kwargs)
 
 
 class Actions:

@@ -33,9 +33,11 @@ class _Turns(PatientLock):
             self.on_idle()
 
     def _dynamo_is_busy(self) -> bool:
-        if not self.dynamo_lock.acquire(blocking=False):
+        if (lock := self.dynamo_lock) is None:  # disabled, but another package still holds ours
+            return False
+        if not lock.acquire(blocking=False):
             return True
-        self.dynamo_lock.release()
+        lock.release()
         return False
 
 

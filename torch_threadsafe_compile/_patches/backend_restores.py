@@ -9,13 +9,14 @@ from types import ModuleType
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View
 from .._mechanisms.saved_state import generators
-from .._patch import Edit, Patch, require
+from .._mechanisms.wrappers import own_function
+from .._patch import Edit, Patch
 
 
 def _plan(utils: ModuleType) -> list[Edit]:
     torch = sys.modules["torch"]
-    preserve = require(utils, "preserve_rng_state")
-    return [rebind_globals(preserve, "preserve_rng_state", torch=View(torch, **generators(torch)))]
+    preserve = own_function(utils, "preserve_rng_state")
+    return [rebind_globals(preserve, torch=View(torch, **generators(torch)))]
 
 
 PATCH = Patch("backend_restores", "torch._dynamo.utils", _plan)

@@ -14,6 +14,7 @@ from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction
 from .._mechanisms.saved_state import generators, restoring, saving
 from .._mechanisms.threads import Activity
+from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
 _ATTEMPTS = 5
@@ -40,7 +41,7 @@ def _view_of(torch: ModuleType) -> View:
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     settings_now = require(convert_frame, "GlobalStateGuard")
-    signature = inspect.signature(require(convert_frame, "_compile"))
+    signature = inspect.signature(own_function(convert_frame, "_compile"))
 
     class OwnChangesOnly:
         """Stands in for the check that the compile has left the settings as it found them."""
@@ -72,8 +73,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
 
     return [
         rebind_globals(
-            require(convert_frame, "trace_frame"),
-            "preserve_global_state.<locals>._fn",
+            own_function(convert_frame, "trace_frame", "preserve_global_state.<locals>._fn"),
             torch=_view_of(sys.modules["torch"]),
             GlobalStateGuard=OwnChangesOnly,
         ),

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms import patient_lock
-from .._mechanisms.edits import SetAttribute, hide_from_dynamo
+from .._mechanisms.edits import Layer, SetAttribute, hide_from_dynamo
 from .._mechanisms.threads import after_fork
 from .._mechanisms.turn import TURNS, Turn
 from .._patch import Edit, Patch, Unsupported, require
@@ -20,25 +20,25 @@ from .._patch import Edit, Patch, Unsupported, require
 
 class _LockWithTurn:
     def __init__(self, lock: Any) -> None:
-        self._lock, self._turn = lock, Turn(to_compile=True)
+        self.__wrapped__, self._turn = lock, Turn(to_compile=True)
 
     def __enter__(self) -> bool:
         self._turn.__enter__()
         try:
-            if not self._lock.acquire(timeout=patient_lock.LONG_WAIT_SECONDS):
+            if not self.__wrapped__.acquire(timeout=patient_lock.LONG_WAIT_SECONDS):
                 patient_lock.report_long_wait("Dynamo", sys._current_frames())
-                self._lock.acquire()
+                self.__wrapped__.acquire()
             return True
         except BaseException:
             self._turn.__exit__()
             raise
 
     def __exit__(self, *_exception: object) -> None:
-        self._lock.release()
+        self.__wrapped__.release()
         self._turn.__exit__()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
+        return getattr(self.__wrapped__, name)
 
 
 def _free_in_child() -> None:
@@ -59,7 +59,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
     hide_from_dynamo(_LockWithTurn.__enter__, _LockWithTurn.__exit__, with_callees=True)
     return [
         SetAttribute(TURNS, "dynamo_lock", lock),
-        SetAttribute(convert_frame, "compile_lock", _LockWithTurn(lock)),
+        Layer(convert_frame, "compile_lock", _LockWithTurn(lock)),
     ]
 
 

@@ -14,7 +14,7 @@ from contextvars import ContextVar, Token
 from types import ModuleType
 from typing import Any
 
-from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import Actions, Layer, SetAttribute, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.threads import callers, module_of
 from .._mechanisms.turn import TURNS
@@ -173,15 +173,17 @@ def _plan_per_thread(config_module: ModuleType, unset: object) -> list[Edit]:
 
     def one_for_each_call(patch: Any) -> Any:
         """A patch that decorates a function keeps the old values of one call at a time."""
+        patch = recreate.beneath.__get__(patch)()
         config = inspect.getclosurevars(type(patch).__enter__).nonlocals.get("config")
         return config.patch(patch.changes) if isinstance(config, ModuleType) else patch
 
+    recreate = Layer(config_module.ContextDecorator, "_recreate_cm", one_for_each_call)
     _SettingSeenByAutograd.scoped = Inherited(dict)
     hide_from_dynamo(read, write, one_for_each_call, with_callees=True)
     return [
         Actions(lambda: None, write_back),
         SetAttribute(config_module._ConfigEntry, "user_override", property(read, write)),
-        SetAttribute(config_module.ContextDecorator, "_recreate_cm", one_for_each_call),
+        recreate,
     ]
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited, pay_for_stash, stash
 from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.wrappers import rebound
 from .._patch import Edit, Patch, require
 
 _TORCHS_NAMES = ("tree_manager_containers", "tree_manager_locks")
@@ -131,8 +132,8 @@ def _plan(trees: ModuleType) -> list[Edit]:
     start_counting, stop_counting = _call_counting(require(trees, "GenerationTracker"), lease)
     mine = _ThisThreadsTrees(lease, start_counting)
 
-    def get_obj(_original: object, _self: None, args: Any, _kwargs: Any) -> Any:
-        return getattr(mine, args[1])
+    def get_obj(original: Callable[..., Any], _self: None, args: Any, _kwargs: Any) -> Any:
+        return original(lease.get().trees, args[1])
 
     def per_thread(cudagraphify: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         model, _inputs, *rest = args
@@ -140,12 +141,11 @@ def _plan(trees: ModuleType) -> list[Edit]:
             lambda inputs: cudagraphify(model, inputs, *rest, **kwargs), lease
         )
 
-    def mark_own_backward(_original: object, first: Any, _args: Any, _kwargs: Any) -> None:
+    def mark_own_backward(mark: object, first: Any, _args: Any, _kwargs: Any) -> None:
         """A backward pass that is not captured tells the manager of the thread that compiled it."""
         if own := trees.get_manager(first.device_index, create_if_none_exists=False):
-            mark_backward(own)
+            rebound(mark, own)()
 
-    mark_backward = require(manager, "set_to_running_backward")
     hide_from_dynamo(
         _ThisThreadsTrees.__getattr__, _ThisThreadsTrees.__setattr__, with_callees=True
     )

@@ -26,9 +26,10 @@ def _in_this_thread(name: str, stub: object) -> Iterator[object]:
 
 
 def _patch(mock_patch: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+    patcher = mock_patch(*args, **kwargs)  # it does nothing until it is entered
     if len(args) == 2 and args[0] in ("torch.cuda.get_rng_state", "torch.cuda.set_rng_state"):
         return _in_this_thread(args[0].rpartition(".")[2], args[1])
-    return mock_patch(*args, **kwargs)
+    return patcher
 
 
 def _plan(aot_autograd: ModuleType) -> list[Edit]:

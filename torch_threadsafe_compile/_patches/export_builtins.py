@@ -15,7 +15,8 @@ from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import hide_from_dynamo
 from .._mechanisms.overlay import lay_over, lift
 from .._mechanisms.threads import after_fork
-from .._patch import Edit, Patch, require
+from .._mechanisms.wrappers import own_function
+from .._patch import Edit, Patch
 
 
 class _PerThread:
@@ -84,9 +85,9 @@ class _Math(threading.local):
 
 
 def _plan(non_strict_utils: ModuleType) -> list[Edit]:
-    override = require(non_strict_utils, "_override_builtin_ops")
+    override = own_function(non_strict_utils, "_override_builtin_ops")
     hide_from_dynamo(_PerThread.__call__, _PerThread.mine)
-    return [rebind_globals(override, "_override_builtin_ops", builtins=_Builtins(), math=_Math())]
+    return [rebind_globals(override, builtins=_Builtins(), math=_Math())]
 
 
 PATCH = Patch("export_builtins", "torch._export.non_strict_utils", _plan)

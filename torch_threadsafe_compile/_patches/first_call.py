@@ -14,6 +14,7 @@ from typing import Any
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.threads import single_threaded
+from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
 
 _REASON = "not a compile: this entry served one call with the code that another thread compiled"
@@ -24,7 +25,7 @@ class _SecondLook:
 
     def __init__(self, convert_frame: ModuleType) -> None:
         self._in_c = sys.modules["torch"]._C._dynamo.eval_frame
-        self._signature = inspect.signature(require(convert_frame, "_compile"))
+        self._signature = inspect.signature(own_function(convert_frame, "_compile"))
         if {"code", "locals", "compiler_fn", "export"} - self._signature.parameters.keys():
             raise Unsupported("_compile has other parameters")
         self._guards = sys.modules["torch._dynamo.guards"]

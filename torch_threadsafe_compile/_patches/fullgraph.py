@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.dynamo_callback import WrapCallback
-from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import Actions, Layer, WrapFunction, hide_from_dynamo
 from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, require, torch_release
 
@@ -67,33 +67,35 @@ class _CacheHits:
 
 def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
     in_c = sys.modules["torch"]._C._dynamo.eval_frame
-    set_count_in_c = require(eval_frame, "set_fullgraph_compiled_frame_count")
-    hits = _CacheHits(require(in_c, "set_guard_complete_hook"))
+    require(eval_frame, "set_fullgraph_compiled_frame_count")
+    hits = _CacheHits(lambda hook: hook_setter.beneath(hook))
+    hook_setter: Layer = WrapFunction(in_c, "set_guard_complete_hook", hits.set_other)
 
     def set_count(count: int) -> Any:
         if (before := _call.compiled_frames) != _OFF:
             if count == _OFF:  # a nested call leaves the count alone
                 _call.compiled_frames = _OFF
             return before
-        if count == _OFF or _call.uses_c or single_threaded():
+        if count == _OFF or _call.uses_c or single_threaded() or not layer.is_active():
             _call.uses_c = count != _OFF
-            return set_count_in_c(count)
+            return layer.beneath(count)
         if not hits.installed:
             hits.install()
         _call.compiled_frames = count
         return _OFF
 
+    layer = Layer(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
     hide_from_dynamo(set_count, with_callees=True)
     return [
         Actions(lambda: None, hits.remove),
-        WrapFunction(in_c, "set_guard_complete_hook", hits.set_other),
-        SetAttribute(eval_frame, "set_fullgraph_compiled_frame_count", set_count),
+        hook_setter,
+        layer,
     ]
 
 
 def _plan_override(eval_frame: ModuleType) -> list[Edit]:
     """torch 2.11 has one global, and counts nothing."""
-    set_in_c = require(eval_frame, "set_eval_frame_override")
+    require(eval_frame, "set_eval_frame_override")
     modes = require(eval_frame, "_EvalFrameOverride")
 
     def set_override(mode: Any) -> Any:
@@ -101,14 +103,15 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
         if _call.compiled_frames != _OFF:
             _call.compiled_frames = _OFF if ends else 1
             return modes.SKIP
-        if ends or _call.uses_c or single_threaded():
+        if ends or _call.uses_c or single_threaded() or not layer.is_active():
             _call.uses_c = not ends
-            return set_in_c(mode)
+            return layer.beneath(mode)
         _call.compiled_frames = 1
         return modes.NONE
 
+    layer = Layer(eval_frame, "set_eval_frame_override", set_override)
     hide_from_dynamo(set_override, with_callees=True)
-    return [SetAttribute(eval_frame, "set_eval_frame_override", set_override)]
+    return [layer]
 
 
 def _plan(dynamo: ModuleType) -> list[Edit]:

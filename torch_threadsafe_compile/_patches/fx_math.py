@@ -11,18 +11,27 @@ from typing import Any
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.wrappers import rebound
 from .._patch import Edit, Patch, require
+
+
+def _dry_run(original: Callable[[], None], fx_patch: Any) -> None:
+    """For other packages' wrappers, which may lie beneath ours."""
+    rebound(original, fx_patch._replace(frame_dict={}))()
 
 
 def _patch(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
     if fx_patch.frame_dict is vars(math):
+        _dry_run(original, fx_patch)
         lay_over(math, fx_patch.fn_name, fx_patch.new_fn)
     else:
         original()
 
 
 def _revert(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
-    if fx_patch.frame_dict is not vars(math) or not lift(math, fx_patch.fn_name, fx_patch.new_fn):
+    if fx_patch.frame_dict is vars(math) and lift(math, fx_patch.fn_name, fx_patch.new_fn):
+        _dry_run(original, fx_patch)
+    else:
         original()
 
 

@@ -9,12 +9,13 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
 from .._mechanisms.threads import after_fork
+from .._mechanisms.wrappers import own_function, rebound
 from .._patch import Edit, Patch, Unsupported, require
 
 # Guards the descriptors' contents and their places in classes. Lookups go without it.
@@ -59,11 +60,18 @@ def _forget_other_threads() -> None:
 after_fork(_forget_other_threads)
 
 
-def _patch(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+def _dry_run(original: Callable[[], None], fx_patch: Any) -> None:
+    """For other packages' wrappers, which may lie beneath ours."""
+    rebound(original, fx_patch._replace(frame_dict=SimpleNamespace()))()
+
+
+def _patch(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    _dry_run(original, fx_patch)
     _set_in_force(fx_patch, True)
 
 
-def _revert(_original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+def _revert(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
+    _dry_run(original, fx_patch)
     _set_in_force(fx_patch, False)
 
 
@@ -85,11 +93,8 @@ def _getattr_static(*args: Any) -> Any:
 
 def _plan_lookup(utils: ModuleType) -> list[Edit]:
     """Dynamo looks past descriptors, and meets ours when it compiles beside a stalled trace."""
-    lookup, stand_in = (
-        require(utils, "get_custom_getattr"),
-        View(inspect, getattr_static=_getattr_static),
-    )
-    return [rebind_globals(lookup, "get_custom_getattr", inspect=stand_in)]
+    stand_in = View(inspect, getattr_static=_getattr_static)
+    return [rebind_globals(own_function(utils, "get_custom_getattr"), inspect=stand_in)]
 
 
 PATCHES = (

@@ -9,12 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
-from .._patch import Edit, Patch, require
+from .._patch import Edit, Patch, Unsupported, require
 
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     unmarked = require(convert_frame, "original_forward_from_src")
     lock = require(convert_frame, "compile_lock")
+    if not hasattr(lock, "_is_owned"):
+        raise Unsupported("compile_lock is not a re-entrant lock")
     compile_context = require(convert_frame, "CompileContext")
 
     def wrapper(marking: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:

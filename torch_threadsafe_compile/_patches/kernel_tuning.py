@@ -5,7 +5,6 @@ can settle on different configs, and Inductor's first to finish drops what the o
 running. Now one thread tunes a kernel, and the rest wait and use its choice.
 """
 
-import inspect
 import traceback
 import weakref
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.patient_lock import PatientLock
-from .._mechanisms.threads import callers
+from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
 
 _locks: "weakref.WeakKeyDictionary[object, PatientLock]" = weakref.WeakKeyDictionary()
@@ -39,10 +38,10 @@ def _run(run: Callable[..., Any], tuner: object, args: Any, kwargs: Any) -> Any:
 
 def _plan_triton(autotuner: ModuleType) -> list[Edit]:
     tuner_class = require(autotuner, "Autotuner")
-    run = inspect.unwrap(require(tuner_class, "run")).__code__
+    run = own_function(autotuner, "Autotuner.run").__code__
 
     def prune_configs(prune: Callable[..., Any], tuner: object, args: Any, kwargs: Any) -> Any:
-        caller = next(callers())
+        caller = next(callers_of(tuner_class, "prune_configs"))
         is_in_our_run = caller.f_code is run and any(
             frame.f_code is _run.__code__ for frame, _ in traceback.walk_stack(caller)
         )

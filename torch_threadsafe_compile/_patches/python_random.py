@@ -17,7 +17,8 @@ from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.dynamo_callback import WrapCallback
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
 from .._mechanisms.saved_state import restoring, saving
-from .._patch import Edit, Patch, require, torch_release
+from .._mechanisms.wrappers import own_function
+from .._patch import Edit, Patch, torch_release
 
 _RANDOM = View(random, **saving(random, "getstate"), **restoring(random, "setstate"))
 
@@ -73,9 +74,9 @@ def _with_own_restore(compile_: Callable[..., Any], _self: None, args: Any, kwar
 
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
-    trace_frame = require(convert_frame, "trace_frame")
     if torch_release() < (2, 12):
-        return [rebind_globals(trace_frame, "preserve_global_state.<locals>._fn", random=_RANDOM)]
+        restore = own_function(convert_frame, "trace_frame", "preserve_global_state.<locals>._fn")
+        return [rebind_globals(restore, random=_RANDOM)]
     hide_from_dynamo(_SwallowedCalls.__call__, with_callees=True)
     return [
         WrapFunction(convert_frame, "_compile", _with_own_restore),

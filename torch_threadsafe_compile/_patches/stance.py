@@ -15,7 +15,8 @@ from typing import Any
 
 from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited
-from .._mechanisms.threads import callers, single_threaded
+from .._mechanisms.threads import single_threaded
+from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch, require, torch_release
 
 
@@ -46,7 +47,7 @@ class _Stances:
     def create(self, init: Callable[..., None], block: Any, args: Any, kwargs: Any) -> None:
         with self._lock:
             init(*args, **kwargs)
-            if single_threaded() or _result_is_dropped_or_stored():
+            if single_threaded() or _result_is_dropped_or_stored(block):
                 self._assign(block.stance)
             else:  # it was a plain call after all, if the object goes without having been used
                 block._if_unused = weakref.finalize(block, self._assign, block.stance)
@@ -105,9 +106,9 @@ class _Stances:
                 self._eval_frame._stance = stance
 
 
-def _result_is_dropped_or_stored() -> bool:
+def _result_is_dropped_or_stored(block: object) -> bool:
     """torch sets a stance as it creates the object, when only the caller's code shows its use."""
-    for frame in callers():
+    for frame in callers_of(type(block), "__init__"):
         opcodes = frame.f_code.co_code[frame.f_lasti + 2 :: 2]
         ahead = next((dis.opname[code] for code in opcodes if dis.opname[code] != "CACHE"), "")
         if ahead != "RETURN_VALUE":

@@ -11,13 +11,14 @@ from typing import Any
 
 from .._mechanisms import threads
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
+from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch
 
 _HELPER_MAKERS = ("torch._inductor", "torch._dynamo", "triton", "tqdm._monitor")
 
 
 def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwargs: Any) -> None:
-    modules = map(threads.module_of, threads.callers())
+    modules = map(threads.module_of, callers_of(threading.Thread, "start"))
     starter = next((m for m in modules if not threads.is_stdlib(m)), "")
     if threads.is_within(starter, _HELPER_MAKERS) or (
         not starter and threading.current_thread() in threads.helpers

@@ -1,0 +1,80 @@
+"""Look through the wrappers that torch, we and other packages put around a function."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import wrapt
+
+from .._patch import Unsupported
+from .threads import callers
+
+_MOST_LAYERS = 200  # an object may make up a new `__wrapped__` each time that it is asked
+
+
+def layers(outermost: object, name: str) -> list[Any]:
+    """`outermost`, and all that it can be seen to call in turn when it stands for `name`."""
+    found = [outermost]
+    for layer in itertools.islice(found, _MOST_LAYERS):
+        for inner in _held_by(layer, name):
+            if inner is not None and not any(inner is known for known in found):
+                found.append(inner)
+    return found
+
+
+def _held_by(layer: Any, name: str) -> Iterator[object]:
+    yield getattr(layer, "__wrapped__", None)
+    kind = type(layer)  # wrapt's proxies deceive `isinstance`
+    if issubclass(kind, wrapt.FunctionWrapper | wrapt.BoundFunctionWrapper):
+        yield from (layer._self_wrapper, layer._self_parent)
+    elif kind is MethodType:
+        yield layer.__func__
+    elif kind is functools.partial:
+        yield layer.func
+    elif kind is FunctionType:
+        for cell in layer.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                if callable(cell.cell_contents):
+                    yield cell.cell_contents
+        for used in map(layer.__globals__.get, layer.__code__.co_names):
+            if callable(used) and getattr(used, "__name__", None) == name:
+                yield used
+
+
+def functions_under(module: ModuleType, path: str) -> Iterator[FunctionType]:
+    """Yield what may be the module's own function at a dotted `path`, the likeliest first."""
+
+    def candidates() -> Iterator[Any]:
+        named: object = module
+        for name in path.split("."):
+            named = getattr(named, name, None)
+        yield from layers(named, name)
+        yield from gc.get_referrers(vars(module))  # slow, but no wrapper can hide it from this
+
+    return (candidate for candidate in candidates() if type(candidate) is FunctionType)
+
+
+def own_function(module: ModuleType, path: str, qualname: str | None = None) -> FunctionType:
+    """The function that `module` defined at `path`, or the decorator's there with `qualname`."""
+    for function in functions_under(module, path):
+        if (function.__code__.co_qualname, function.__qualname__) == (qualname or path, path):
+            return function
+    raise Unsupported(f"{module.__name__}.{path} is missing, or was replaced")
+
+
+def callers_of(cls: type, name: str) -> Iterator[FrameType]:
+    """`callers()` inside our wrapper of a method, without others' wrappers around ours."""
+    found = layers(inspect.getattr_static(cls, name), name)
+    codes = [layer.__code__ for layer in found if type(layer) is FunctionType]
+    return itertools.dropwhile(lambda frame: frame.f_code in codes, callers())
+
+
+def rebound(method: Any, instance: object) -> Any:
+    """A bound method, wrapt's or Python's, for another instance."""
+    function = method.__func__ if type(method) is MethodType else method._self_parent
+    return function.__get__(instance, type(instance))
