@@ -82,6 +82,7 @@ TOY = Size(
     target_attention=_attention(4, 2, 16, (2, 4, 16)),
 )
 SIZE = REFERENCE if ON_GPU else TOY
+_CALLS, _WARM_UPS = (8, 2) if ON_GPU else (1, 1)
 
 
 def synchronize() -> None:
@@ -89,7 +90,9 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def seconds_per_call(work: Callable[[], object], calls: int = 8, warm_ups: int = 2) -> float:
+def seconds_per_call(
+    work: Callable[[], object], calls: int = _CALLS, warm_ups: int = _WARM_UPS
+) -> float:
     """The mean over calls that follow each other without a pause, as in training."""
     for _ in range(warm_ups):
         work()

@@ -75,9 +75,9 @@ def _small_target(folder: Path) -> Target:
 
 
 CASES = [
-    _Case("Reference, one card", hybrid_target, SIZE, steps=6, batch_size=2),
+    _Case("Reference, one card", hybrid_target, SIZE, steps=6 if ON_GPU else 2, batch_size=2),
     *[_Case("Small, one card", _small_target, SMALL, 50, batch_size=6, threads=(2, 3))] * ON_GPU,
-    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10, batch_size=1),
+    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10 if ON_GPU else 3, batch_size=1),
 ]
 
 

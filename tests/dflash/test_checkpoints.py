@@ -46,11 +46,8 @@ def _train_and_die_at_change(config, fatal):
 
 
 def _kill_at_every_change(config):
-    """A fork for each start saves importing transformers again."""
-    import dflash_reference._run.job  # noqa: F401
-    from dflash_reference._target import TargetInfo
-
-    TargetInfo(config.target)
+    """Each start is forked after a whole run, so that none pays for imports and first uses."""
+    train(dataclasses.replace(config, out=config.out / "warm-up"))
     configs = []
     for fatal in range(1, 1000):
         configs.append(dataclasses.replace(config, out=config.out / str(fatal)))
