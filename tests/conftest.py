@@ -1,9 +1,22 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure():
+    # Beside other tests, a pool for such small tensors would mostly spin. Children inherit this.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The trainer's last tests are short, so no worker is left alone with a long one at the end."""
+    items.sort(key=lambda item: item.path.parent.name == "dflash")
 
 
 def pytest_runtest_setup(item):

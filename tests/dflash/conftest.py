@@ -2,7 +2,6 @@ import functools
 import threading
 
 import pytest
-import torch
 
 from dflash_reference import TrainConfig
 
@@ -45,16 +44,6 @@ def configure(target_folder, data, tmp_path):
         return TrainConfig(**{**settings, **changes})
 
     return configure
-
-
-@pytest.fixture(autouse=True)
-def one_cpu_thread(monkeypatch):
-    """Beside other tests, a pool for such small tensors would mostly spin."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(autouse=True)
