@@ -3,6 +3,8 @@
 Two hooks call this, since either alone would miss some processes in silence. Python reads no .pth
 file from `pip install --target`, and `TORCH_DEVICE_BACKEND_AUTOLOAD=0` turns torch's entry points
 off. It lies outside the package so that, without the variable, nothing of the package is imported.
+
+PYTEST_DONT_REWRITE, or pytest warns whenever this is imported before its plugins are.
 """
 
 import functools

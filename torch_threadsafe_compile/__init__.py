@@ -1,6 +1,8 @@
 """Keep one thread's tracing and compiling from disturbing PyTorch in other threads.
 
 Call `enable()` once, before the threads start. Neither that nor this import imports torch.
+
+PYTEST_DONT_REWRITE, or pytest warns whenever this is imported before its plugins are.
 """
 
 import contextlib

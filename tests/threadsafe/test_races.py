@@ -30,7 +30,7 @@ def as_parameter(race):
     return pytest.param(race, id=race.name, marks=marks)
 
 
-@pytest.mark.parametrize("race", map(as_parameter, all_races()))
+@pytest.mark.parametrize("race", list(map(as_parameter, all_races())))
 def test_race(race, states):
     if reason := race.why_not_here():
         pytest.skip(reason)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 CAN_FORK = sys.platform == "linux"
 # Imported once, by the server that the processes are forked from.
-PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx"]
+PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx", "torch.export._trace"]
 
 _environment_lock = threading.Lock()
 
