@@ -1,6 +1,7 @@
 """The `check_threads` fixture. A process's first export is slow, so a test has several cases."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -23,7 +24,13 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import torch_threadsafe_compile as library
 from tests.harness import ROOT, in_fresh_process, run_script
 from torch_threadsafe_compile._proof.interleaving import PATIENCE
-from torch_threadsafe_compile._proof.races.support import Counting, X, on_waiting, traced_modules
+from torch_threadsafe_compile._proof.races.support import (
+    Counting,
+    X,
+    first_in_first_out,
+    on_waiting,
+    traced_modules,
+)
 from torch_threadsafe_compile._proof.user_code import graphs, parked
 from torch_threadsafe_compile._proof.user_code.check import Check
 from torch_threadsafe_compile._proof.user_code.results import differences, leaves_of
@@ -243,6 +250,13 @@ def test_each_fault_is_blamed_on_its_cause():
     graphs._counted = lambda graph, _origin: graph
     with pytest.warns(RuntimeWarning, match="silent eager fallbacks go unnoticed"):
         check(lambda: None, ["torch.compile"])
+
+    def traces():
+        if who() == "thread 1":
+            with contextlib.suppress(Exception):  # the harm that it leaves is what counts here
+                first_in_first_out(traced_modules, traced_modules)
+
+    assert "afterwards, in a plain module call" in report_of(traces)
 
 
 USERS_TESTS = """

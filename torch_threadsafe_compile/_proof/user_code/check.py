@@ -95,10 +95,15 @@ class Check:
                 if cache == "cold":
                     graphs.empty_cache()
                 self._together(run)
-        # Overlapping traces can leave torch broken in ways that the function does not notice.
-        for name in filter(rehearsals.__contains__, parked.SHOW_DAMAGE):
-            call = self._start(name, functools.partial(parked.WORKS[name], no_pause))
-            if self._judge(f"afterwards, in a plain {name}", {call: [rehearsals[name]]}):
+        self._look_for_damage(rehearsals)
+
+    def _look_for_damage(self, rehearsals: dict[str, Call]) -> None:
+        """Overlapping traces can leave torch broken in ways that the function does not notice."""
+        works: dict[str, Callable[[], object]] = {"module call": parked.call_a_module}
+        works |= {name: functools.partial(parked.WORKS[name], no_pause) for name in rehearsals}
+        for name, work in works.items():
+            call = self._start(name, work)
+            if self._judge(f"afterwards, in a plain {name}", {call: [rehearsals.get(name, call)]}):
                 self._report.notes.append(report.DAMAGE)
                 return
 

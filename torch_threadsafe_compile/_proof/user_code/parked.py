@@ -18,6 +18,10 @@ from .calls import Call
 COMPILE = "torch.compile"
 
 
+def call_a_module() -> None:
+    Pausing()(torch.ones(2, 4))
+
+
 def _made_graph(pause: Pause) -> list[str]:
     return _targets(make_fx(Pausing(pause))(torch.ones(2, 4)).graph)
 
@@ -36,7 +40,6 @@ WORKS: dict[str, Callable[[Pause], object]] = {
     "torch.export": _exported_graph,
     COMPILE: compile_cold,
 }
-SHOW_DAMAGE = ("symbolic_trace", COMPILE)
 
 
 def wait_while_it_can_run(call: Call, parked_in: str, seconds: float) -> None:
