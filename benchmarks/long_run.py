@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from trainer.table import print_row
+
 from dflash_reference import TrainConfig, train
 from dflash_reference._data.sources import Source
 
@@ -44,10 +46,6 @@ def main() -> None:
 def _in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def _print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def _mib(field: str) -> int:
@@ -112,7 +110,7 @@ def _train_no_steps(path: Path, target: Path, out: Path) -> tuple[float, int]:
 
 def _compare_reading(folder: Path, counts: list[int]) -> None:
     target = _save_target(folder / "target", 64)
-    _print_row("Work", "Rows", "Seconds", "Over a bare json.loads of each line", "Peak MiB")
+    print_row("Work", "Rows", "Seconds", "Over a bare json.loads of each line", "Peak MiB")
     for count in counts:
         lines = _write_rows(folder / "rows.jsonl", count)
         baseline = _in_new_process(_parse_only, lines)
@@ -126,7 +124,7 @@ def _compare_reading(folder: Path, counts: list[int]) -> None:
             _train_no_steps, lines, target, folder / str(count)
         )
         for name, (seconds, peak) in results.items():
-            _print_row(name, f"{count:,}", f"{seconds:.1f}", f"{seconds / baseline:.1f}", peak)
+            print_row(name, f"{count:,}", f"{seconds:.1f}", f"{seconds / baseline:.1f}", peak)
 
 
 def _follow_memory(folder: Path, steps: int) -> None:
@@ -147,9 +145,9 @@ def _follow_memory(folder: Path, steps: int) -> None:
     fifth = steps // 5
     peaks = [max(readings[at : at + fifth]) for at in range(0, 5 * fifth, fifth)]
     print()
-    _print_row("Up to step", "Peak MiB", "Over the first")
+    print_row("Up to step", "Peak MiB", "Over the first")
     for number, peak in enumerate(peaks, start=1):
-        _print_row(number * fifth, peak, f"{peak / peaks[0]:.3f}")
+        print_row(number * fifth, peak, f"{peak / peaks[0]:.3f}")
 
 
 def _compare_saving(folder: Path) -> None:
@@ -175,8 +173,8 @@ def _compare_saving(folder: Path) -> None:
     size = max(path.stat().st_size for path in folder.glob("run/checkpoints/*/*")) / 2**30
     pause, write = statistics.median(pauses), statistics.median(writes)
     print()
-    _print_row("Checkpoint GiB", "Pause, seconds", "Writing, seconds", "Pause over both")
-    _print_row(f"{size:.2f}", f"{pause:.2f}", f"{write:.2f}", f"{pause / (pause + write):.2f}")
+    print_row("Checkpoint GiB", "Pause, seconds", "Writing, seconds", "Pause over both")
+    print_row(f"{size:.2f}", f"{pause:.2f}", f"{write:.2f}", f"{pause / (pause + write):.2f}")
 
 
 if __name__ == "__main__":

@@ -17,10 +17,11 @@ from pathlib import Path
 
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "trainer"))  # for specforge_peer
+sys.path.append(str(Path(__file__).parents[1] / "trainer"))  # for specforge_peer and table
 
 import corpus
 from learners import Course, Learned, Recipe
+from table import print_row
 
 from dflash_reference import TrainConfig, _demo
 from dflash_reference._data.samples import SampleStore
@@ -70,11 +71,7 @@ class Comparison:
             f"{statistics.mean(lengths):.3f}",
             ", ".join(f"{length:.3f}" for length in lengths),
         )
-        _print_cells(name, *dataclasses.astuple(recipe), *figures)
-
-
-def _print_cells(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+        print_row(name, *dataclasses.astuple(recipe), *figures)
 
 
 def _parse() -> argparse.Namespace:
@@ -123,8 +120,8 @@ def main() -> None:
     comparison = Comparison(course, answered[-_TUNING_PROMPTS:], test, arguments.seeds)
 
     columns = ("step", *vars(Recipe()), "steps", "acceptance length", "by seed")
-    _print_cells(*columns)
-    _print_cells(*["---"] * len(columns))
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
     if "losses" in arguments.only:
         for labels, weights in itertools.product(("data", "target"), ("decay", "dpace")):
             comparison.print_row("Ours", course.ours, Recipe(labels, weights))

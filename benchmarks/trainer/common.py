@@ -159,6 +159,11 @@ def random_weights(config: DrafterConfig, seed: int = 0) -> dict[str, Tensor]:
     }
 
 
+def random_model(config: Any) -> Any:
+    with DEVICE:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+
+
 def save_tokenizer(folder: Path, texts: Sequence[str] = (), size: int = 0) -> Any:
     """Byte pairs learned from `texts`. With none, a token is a byte."""
     backend = Tokenizer(models.BPE())
@@ -194,8 +199,7 @@ def hybrid_target(folder: Path) -> Target:
             **SIZE.target_attention,
         )
 
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config(1), dtype=DTYPE)
+    model = random_model(config(1))
     shared = {id(weight): weight for weight in model.parameters()}
     period = list(model.model.layers)
     for _ in range(repeats - 1):
@@ -211,13 +215,3 @@ def as_target(model: Any, folder: Path) -> Target:
     info = TargetInfo(folder)
     info.check_kernels([model.device], allow_slow=True)
     return info.adopt(model)
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_head(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    print_row(*columns)
-    print("|---" * len(columns) + "|")

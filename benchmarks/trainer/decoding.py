@@ -9,7 +9,8 @@ from pathlib import Path
 import common
 import torch
 import transformers
-from common import DEVICE, DTYPE, ON_GPU, print_head, print_row
+from common import DEVICE, ON_GPU
+from table import print_head, print_row
 
 from dflash_reference._decoding.choosing import Chooser, Greedy, Sampler
 from dflash_reference._decoding.speculator import Speculator
@@ -92,6 +93,4 @@ def _dense_target(folder: Path) -> Target:
     config = transformers.Qwen3Config(
         **{name: getattr(_SHAPE, name) for name in same}, num_hidden_layers=_SHAPE.num_target_layers
     )
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-    return common.as_target(model, folder)
+    return common.as_target(common.random_model(config), folder)

@@ -13,11 +13,10 @@ from common import (
     free_memory,
     host_share,
     peak_gib,
-    print_head,
-    print_row,
     seconds_per_call,
 )
 from drafter_steps import OurStep, PlainStep, SpecForgeStep, Step
+from table import print_head, print_row
 
 from dflash_reference._model.drafter import Drafter
 from dflash_reference._model.masks import Blocks, visible_keys

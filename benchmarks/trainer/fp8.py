@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import transformers
-from common import DEVICE, free_memory, print_head, print_row, save_tokenizer
+from common import DEVICE, free_memory, save_tokenizer
+from table import print_head, print_row
 
 from dflash_reference import TrainConfig, train
 from dflash_reference._data.sources import Source

@@ -15,7 +15,6 @@ import torch
 import transformers
 from common import (
     DEVICE,
-    DTYPE,
     ON_GPU,
     SIZE,
     SMALL,
@@ -24,11 +23,11 @@ from common import (
     free_memory,
     hybrid_target,
     peak_gib,
-    print_head,
-    print_row,
+    random_model,
     random_weights,
     seconds_per_call,
 )
+from table import print_head, print_row
 
 from dflash_reference import TrainConfig
 from dflash_reference._data.sources import Source
@@ -56,9 +55,7 @@ def _qwen3(size: Size, device: torch.device, folder: Path, **shape: int) -> Targ
         tie_word_embeddings=True,
         **shape,
     )
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-    return as_target(model.to(device), folder)
+    return as_target(random_model(config).to(device), folder)
 
 
 def _thin_target(folder: Path) -> Target:

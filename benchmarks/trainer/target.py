@@ -7,7 +7,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import ON_GPU, SIZE, host_share, hybrid_target, print_head, print_row, seconds_per_call
+from common import ON_GPU, SIZE, host_share, hybrid_target, seconds_per_call
+from table import print_head, print_row
 
 from dflash_reference import _kernels
 from dflash_reference._runtime.compiling import compiler_settings
