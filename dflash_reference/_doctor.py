@@ -102,7 +102,8 @@ def describe(found: Diagnosis) -> str:
         stand_in = f"; the convolution of {FLA} stands in" if kernel.has_stand_in else ""
         lines.append(f"{kernel.function}: {kernel.state} ({kernel.detail}){stand_in}")
     if commands := _remedies(found):
-        heading = "To fix it:" if found.gpus else "The kernels need a GPU. On a machine with one:"
+        elsewhere = "Only hybrid targets on a GPU need these kernels. To install them there:"
+        heading = "To fix it:" if found.gpus else elsewhere
         lines += ["", heading, *(f"  {command}" for command in commands)]
     return "\n".join(lines)
 

@@ -80,14 +80,17 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
         messages = _messages(row.pop(chat))
     elif columns.text or ("text" in row and not _filled(row, _PROMPT_KEYS + _ANSWER_KEYS)):
         text = _text(row.pop(_column(row, columns.text or "text")), "text")
-        return Conversation([], source, text=text, unused_columns=_filled(row, row))
+        return Conversation([], source, text=text, unused_columns=_unused(row))
     else:
         messages = _pair(row, columns)
 
     if messages[0]["role"] == "assistant":
         raise BadRow("the first message is the assistant's, so it has no prompt")
     if need_answers and all(message["role"] != "assistant" for message in messages):
-        detail = f"add an assistant message or {_either(_ANSWER_KEYS)}, or give --response-column"
+        detail = (
+            "have the target write one with `dflash-reference regenerate`, add an assistant "
+            f"message or {_either(_ANSWER_KEYS)}, or give --response-column"
+        )
         raise BadRow("no answer", detail)
     if not row:
         return Conversation(messages, source)
@@ -95,7 +98,7 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
         messages.insert(0, {"role": "system", "content": _text(row.pop(keys[0]), keys[0])})
     keys = [key for key in _TOOL_KEYS if _looks_like_json(row.get(key))]
     tools = _objects(row.pop(keys[0]), keys[0]) if keys else None
-    return Conversation(messages, source, tools or None, unused_columns=_filled(row, row))
+    return Conversation(messages, source, tools or None, unused_columns=_unused(row))
 
 
 def _chat_column(row: dict[str, Any]) -> str | None:
@@ -119,6 +122,11 @@ def _column(row: dict[str, Any], name: str) -> str:
 
 def _filled(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if row.get(key, "") != ""]
+
+
+def _unused(row: dict[str, Any]) -> list[str]:
+    """Not the number that `regenerate` gives each row."""
+    return [key for key in _filled(row, row) if not (key == "row" and isinstance(row[key], int))]
 
 
 def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:

@@ -184,7 +184,7 @@ def test_sharegpt_tools_become_openais(tmp_path):
         pytest.param("[" * 100_000, "not valid JSON", id="deep"),
         ('["a", "b"]', "must be a JSON object"),
         ('{"body": "a"}', "found keys"),
-        ('{"question": "a"}', "no answer"),
+        ('{"question": "a"}', "no answer: have the target write one with"),
         ('{"question": "a", "answer": NaN}', "no answer"),
         pytest.param('{"id": ' + "1" * 5000 + "}", "number too long", id="digits"),
         ('{"question": "a", "prompt": "b", "answer": "c"}', "both question and prompt"),

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, regenerate
 from dflash_reference._cli import run
+from dflash_reference._data.sources import Source
 from dflash_reference._regenerate import local
 from dflash_reference._regenerate.batch import Completion, Sampler, complete
 from dflash_reference._target import TargetInfo
@@ -173,6 +174,11 @@ def test_a_journal_without_the_default_dtype_resumes(rewrite, monkeypatch, caplo
         rewrite(["a", "b"], limit=1)
     assert rewrite(["a", "b"]).new_rows == 1
     assert "began in" not in caplog.text
+
+
+def test_the_outputs_row_numbers_are_not_reported_as_unused(rewrite, batches):
+    rows = Source(rewrite(["one", {"text": "plain"}]).out).read(need_answers=True)
+    assert [list(each.unused_columns) for each in rows] == [[], []]
 
 
 def test_train_reads_the_output(rewrite, batches, target_folder, capsys):
