@@ -9,7 +9,7 @@ import pytest
 import torch_threadsafe_compile as library
 from torch_threadsafe_compile._patches import PATCHES
 from torch_threadsafe_compile._proof.races import Race, all_races
-from torch_threadsafe_compile._proof.races.support import FX_ERROR, ON_A_GPU
+from torch_threadsafe_compile._proof.races.support import ON_A_GPU
 from torch_threadsafe_compile._proof.trials import (
     Comparison,
     Trial,
@@ -39,7 +39,7 @@ def test_race(race, states):
     if states[race.patch] == "not needed":
         assert result.verdict is Verdict.FIXED_IN_TORCH, result.stock.failure
         return
-    assert result.stock.shows(f"{race.symptom}|{FX_ERROR}"), result.stock.failure
+    assert result.stock.shows(race.stock_symptom), result.stock.failure
     without_its_patch = run_trial(race, with_library=True, skip=[race.patch])
     assert without_its_patch.shows(race.symptom), without_its_patch.failure
 

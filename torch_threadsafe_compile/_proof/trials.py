@@ -16,7 +16,7 @@ from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
 from .races import Race, Scenario
-from .races.support import FX_ERROR, Counting, X
+from .races.support import Counting, X, keep_cuda_stand_in_alive
 from .verdict import OK, Verdict
 
 _EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILINE)
@@ -54,8 +54,7 @@ class Comparison:
     def verdict(self) -> Verdict:
         if self.library.failure is None:
             return Verdict.FIXED_BY_LIBRARY if self.stock.failure else Verdict.FIXED_IN_TORCH
-        # Where torch has the FX flag, a compiled call trips over that before anything else.
-        known = f"{self.race.symptom}|{FX_ERROR}"
+        known = self.race.stock_symptom
         if self.stock.failure and not (self.stock.shows(known) or self.library.shows(known)):
             return Verdict.INCONCLUSIVE
         return Verdict.REMAINS
@@ -97,12 +96,6 @@ def _run(scenario: Scenario, patch: str, with_library: bool, skip: list[str], ou
     elif patch != "fake_cuda_guard":
         keep_cuda_stand_in_alive()
     scenario()
-
-
-def keep_cuda_stand_in_alive() -> None:
-    """Call it in the main thread. Stock torch 2.11 would crash in most races, and hide them."""
-    if torch.__version__ < "2.12" and not torch.cuda.is_available():
-        torch._C._ensureCUDADeviceGuardSet()
 
 
 def status_after_imports() -> dict[str, PatchStatus]:

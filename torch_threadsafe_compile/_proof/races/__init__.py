@@ -24,6 +24,7 @@ class Race:
     run: Scenario
     patch: str
     symptom: str  # a pattern for what it raises when that patch is missing
+    masked_by: str | None = None  # the symptom of another race, which stock torch may hit first
     needs: Requirement | None = None
     new_interpreter: bool = False  # it needs a GPU, or must not find the compiler imported
     slow: bool = False  # the doctor leaves it out
@@ -31,6 +32,10 @@ class Race:
     @property
     def name(self) -> str:
         return self.run.__name__
+
+    @property
+    def stock_symptom(self) -> str:
+        return "|".join(filter(None, [self.symptom, self.masked_by]))
 
     def why_not_here(self) -> str | None:
         return f"needs {self.needs.what}" if self.needs and not self.needs.is_met() else None

@@ -23,6 +23,7 @@ from .support import (
     overlap_at,
 )
 
+_LOST_ARGUMENTS = "'NoneType' object is not a mapping"
 _TRITON = Requirement("Triton", lambda: importlib.util.find_spec("triton"))
 _COMPILER = Requirement("a C++ compiler", lambda: shutil.which(os.environ.get("CXX", "g++")))
 
@@ -114,7 +115,7 @@ def _autotuned(on_measure: Pause) -> Any:
     return triton.autotune(configs, key=["size"], do_bench=measure)(jitted)
 
 
-@race("triton_autotuner", "'NoneType' object is not a mapping", needs=_TRITON)
+@race("triton_autotuner", _LOST_ARGUMENTS, needs=_TRITON)
 def launch_beside_triton_tuning() -> None:
     gate, pauses = Gate(), [no_pause]
     tuned = _autotuned(lambda: pauses[-1]())
@@ -124,7 +125,7 @@ def launch_beside_triton_tuning() -> None:
     assert beside(gate, lambda: tuned.run(1), lambda: tuned.run(2)) == (1, 2)
 
 
-@race("triton_tuning", "tuned twice", needs=_TRITON)
+@race("triton_tuning", "tuned twice", masked_by=_LOST_ARGUMENTS, needs=_TRITON)
 def the_same_first_triton_launch() -> None:
     measured = []
     tuned = _autotuned(lambda: measured.append(1))

@@ -42,7 +42,7 @@ def eager_module_beside_a_trace() -> None:
     assert modules == ["first", "second"]
 
 
-@race("fx_current_patcher", "not installed as a submodule")
+@race("fx_current_patcher", "not installed as a submodule", masked_by=FX_ERROR)
 def compile_in_a_worker_of_traced_code() -> None:
     patient_lock.STALL_SECONDS = 0.05
 
@@ -53,7 +53,7 @@ def compile_in_a_worker_of_traced_code() -> None:
     assert traced_modules(lambda: spawn(work).result(PATIENCE)) == ["first", "second"]
 
 
-@race("fx_math", "had to wait|failed its guards")
+@race("fx_math", "had to wait|failed its guards", masked_by=FX_ERROR)
 def warm_use_of_math_beside_a_trace() -> None:
     backend = Counting()
     compiled = torch.compile(lambda x: x * math.sqrt(4), backend=backend)
@@ -94,7 +94,7 @@ def _trace_with_math(pause: Pause) -> torch.fx.GraphModule:
     return torch.fx.symbolic_trace(function)
 
 
-@race("fx_trace_turn", "must be real number, not Proxy|CURRENT_PATCHER is None")
+@race("fx_trace_turn", "must be real number, not Proxy", masked_by="CURRENT_PATCHER is None")
 def overlapping_symbolic_traces() -> None:
     for graph in first_in_first_out(_trace_with_math, _trace_with_math):
         assert torch.equal(graph(X), X * sqrt(2))

@@ -31,6 +31,12 @@ def no_pause() -> None:
     pass
 
 
+def keep_cuda_stand_in_alive() -> None:
+    """Call it in the main thread, or the crash of `fake_cuda_guard` hides every other race."""
+    if torch.__version__ < "2.12" and not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 class Pausing(nn.Module):
     def __init__(self, pause: Pause = no_pause) -> None:
         super().__init__()

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 
 from ..interleaving import Gate
-from ..races.support import no_pause
+from ..races.support import keep_cuda_stand_in_alive, no_pause
 from . import graphs, parked, report
 from .calls import Call, in_present_modes, switching_often
 from .findings import bystanders, findings_of
@@ -39,9 +38,7 @@ class Check:
     def run(self) -> Any:
         """Return the serial result, or raise `AssertionError` with the report."""
         __tracebackhide__ = True
-        # On torch 2.11, the first thread to do this must outlive all others: see `fake_cuda_guard`.
-        with FakeTensorMode():
-            pass
+        keep_cuda_stand_in_alive()
         try:
             # Our own traces build modules, which draws random numbers.
             with graphs.counting(), torch.random.fork_rng(devices=[]):
