@@ -44,7 +44,7 @@ class Layer(SetAttribute):
 
     def __init__(self, owner: object, name: str, wrapper: Any) -> None:
         super().__init__(owner, name, wrapper)
-        self._wrapper = wrapper
+        self._wrapper = self._last_top = wrapper
         self._look_beneath()
 
     def _look_beneath(self) -> None:
@@ -65,17 +65,20 @@ class Layer(SetAttribute):
 
     def mend(self) -> None:
         """A package that wrapped before us takes our layer off with its own. Put it back."""
-        top = inspect.getattr_static(self._owner, self._name, None)
-        if top is self._wrapper:
+        if vars(self._owner).get(self._name) is self._last_top:  # every turn ends with this call
             return
-        seen = layers(top, self._name)
-        if any(layer is self._wrapper for layer in seen):
-            return
-        # A wrapper may also hide ours, so only the sight of what lay beneath shows that it is gone.
-        namesakes = [layer for layer in seen if getattr(layer, "__name__", None) == self._name]
-        if any(layer is lower for layer in (top, *namesakes) for lower in self._lower):
+        if self._is_missing_from(inspect.getattr_static(self._owner, self._name, None)):
             self._look_beneath()
             self.apply()
+        self._last_top = vars(self._owner).get(self._name)
+
+    def _is_missing_from(self, top: object) -> bool:
+        seen = layers(top, self._name)
+        if any(layer is self._wrapper for layer in seen):
+            return False
+        # A wrapper may also hide ours, so only the sight of what lay beneath shows that it is gone.
+        namesakes = [layer for layer in seen if getattr(layer, "__name__", None) == self._name]
+        return any(layer is lower for layer in (top, *namesakes) for lower in self._lower)
 
 
 class WrapFunction(Layer):
