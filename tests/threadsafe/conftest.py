@@ -48,7 +48,7 @@ class Venv:
         )
 
     def install(self, *arguments):
-        options = ["--no-deps", "--no-index", "--no-compile", "--ignore-installed"]
+        options = ["--no-deps", "--no-index", "--ignore-installed"]
         result = self.run("-m", "pip", "install", *options, *arguments)
         assert result.returncode == 0, result.stderr
         return self

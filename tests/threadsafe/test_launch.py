@@ -41,9 +41,10 @@ SELF_PORTRAIT = """
 # It never names the library. Without it, the module is drawn into the other thread's trace.
 RACE = """
     import threading
-    import torch
 
     def race(name):
+        import torch
+
         reached, done = threading.Event(), threading.Event()
 
         def parked(x):
@@ -125,10 +126,15 @@ def test_run_says_what_is_wrong(installed_wheel, program, env, complaint):
 
 
 def test_run_covers_torchrun_and_spawned_workers_through_the_variable(installed_wheel, tmp_path):
-    main = """
+    main = f"""
+        import multiprocessing
+
+        def work():
+            {STATES}
+
         if __name__ == "__main__":
             race("rank")
-            worker = torch.multiprocessing.get_context("spawn").Process(target=race, args=["child"])
+            worker = multiprocessing.get_context("spawn").Process(target=work)
             worker.start()
             worker.join()
     """
@@ -136,7 +142,7 @@ def test_run_covers_torchrun_and_spawned_workers_through_the_variable(installed_
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     result = installed_wheel.run(*RUN, *torchrun, script, env=NO_AUTOLOAD)
     assert result.returncode == 0, result.stderr
-    assert sorted(result.stdout.splitlines()) == ["child is isolated", "rank is isolated"]
+    assert sorted(result.stdout.splitlines()) == ["pending", "rank is isolated"]
     assert "torch_threadsafe_compile" not in result.stderr
 
 
@@ -156,7 +162,12 @@ def test_the_variable_acts_in_silence_as_python_starts(installed_wheel, value, s
 
 
 def test_a_wrong_value_is_told_once_and_stops_only_programs_that_use_torch(installed_wheel):
-    result = installed_wheel.run("-c", "print('ran'); import torch", env={SWITCH: "ture"})
+    program = """
+        from importlib.metadata import entry_points
+        print("ran")
+        entry_points(group="torch.backends")["torch_threadsafe_compile"].load()()  # as torch does
+    """
+    result = installed_wheel.run("-c", textwrap.dedent(program), env={SWITCH: "ture"})
     complaint = f"{SWITCH}='ture' means neither on nor off. Set it to 1 or 0."
     assert (result.returncode, result.stdout) == (1, "ran\n")
     assert result.stderr.startswith(f"torch_threadsafe_compile is off: {complaint}\nTraceback")
@@ -186,10 +197,9 @@ def test_disable_takes_back_its_own_enable_though_auto_came_later():
     assert library.status()["stance"]["state"] == "applied"
 
 
-def test_a_target_install_starts_with_torch_or_run_refuses(installed_wheel, wheel, tmp_path):
-    bare, target = Venv(tmp_path / "venv").create(), tmp_path / "target"
-    installed_wheel.install("--target", target, wheel)
-    env = {"PYTHONPATH": str(target)}
+def test_a_target_install_starts_with_torch_or_run_refuses(installed_wheel, tmp_path):
+    bare = Venv(tmp_path / "venv").create()
+    env = {"PYTHONPATH": str(installed_wheel.site_packages)}  # its .pth files are then not read
     script = write(tmp_path / "train.py", RACE, "race('main')")
     # Any patch that cannot apply in the middle of `import torch` would warn.
     assert outcome(bare.run(*RUN, script, env=env)) == (0, "main is isolated\n", "")

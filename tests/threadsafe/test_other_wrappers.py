@@ -59,6 +59,11 @@ def with_wrapt(function, note):
 STYLES = (bare_closure, with_wraps, with_wrapt)
 # Setters of shared state, which the patches exist to keep from being called beside other threads.
 PREVENTED = {"set_fullgraph_compiled_frame_count", "set_eval_frame_override", "setstate"}
+# One patch for each way of depending on what is wrapped. A soak runs the races of all.
+CLOSE_TO_WRAPPERS = {
+    *("compile_restores", "compile_turn", "export_builtins", "first_call", "fx_module_methods"),
+    *("fx_trace_turn", "fx_tracing_flag", "python_random", "stance", "triton_tuning"),
+}
 
 
 def noting(called, label):
@@ -157,9 +162,7 @@ def assert_called(package, expected):
     assert not missed - PREVENTED, missed
 
 
-def wrap_and_unwrap_in_each_order(style):
-    places = edited_places()
-    use_torch()  # what torch does only once
+def wrap_and_unwrap_in_each_order(style, places):
     with library.enabled(strict=True):
         expected_status = library.status()
 
@@ -186,9 +189,16 @@ def wrap_and_unwrap_in_each_order(style):
     assert not (calls := calls_seen_by(later)), calls
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_wrappers_keep_working_whoever_comes_or_goes_first(style):
-    in_fresh_process(wrap_and_unwrap_in_each_order, style)
+def try_each_style():
+    places = edited_places()
+    use_torch()  # what torch does only once
+    for style in STYLES:
+        print(style.__name__, flush=True)
+        wrap_and_unwrap_in_each_order(style, places)
+
+
+def test_wrappers_keep_working_whoever_comes_or_goes_first():
+    in_fresh_process(try_each_style)
 
 
 def failed_races(before=(), after=(), unwrapped=()):
@@ -213,6 +223,10 @@ def failed_races(before=(), after=(), unwrapped=()):
     for style in after:
         wrap(style)
     races = [r for r in all_races() if not (r.slow or r.new_interpreter or r.why_not_here())]
+    if "SOAK_ROUNDS" not in os.environ:
+        races = {
+            race.patch: race for race in races[::-1] if race.patch in CLOSE_TO_WRAPPERS
+        }.values()
     return [race.name for race in races if not passes_in_a_fork(race.run)]
 
 
