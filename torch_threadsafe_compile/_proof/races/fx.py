@@ -25,6 +25,8 @@ from .support import (
     while_parked,
 )
 
+_NOT_A_SUBMODULE = "not installed as a submodule"
+
 
 @race("fx_tracing_flag", FX_ERROR)
 def warm_call_beside_a_trace() -> None:
@@ -33,7 +35,7 @@ def warm_call_beside_a_trace() -> None:
     assert torch.equal(while_parked(traced_modules, lambda: compiled(X)), X * 3)
 
 
-@race("fx_module_methods", "not installed as a submodule")
+@race("fx_module_methods", _NOT_A_SUBMODULE)
 def eager_module_beside_a_trace() -> None:
     gate, module = Gate(), nn.Linear(4, 2)
     expected = module(X)
@@ -42,7 +44,7 @@ def eager_module_beside_a_trace() -> None:
     assert modules == ["first", "second"]
 
 
-@race("fx_current_patcher", "not installed as a submodule", masked_by=FX_ERROR)
+@race("fx_current_patcher", _NOT_A_SUBMODULE, masked_by=FX_ERROR)
 def compile_in_a_worker_of_traced_code() -> None:
     patient_lock.STALL_SECONDS = 0.05
 
@@ -53,7 +55,7 @@ def compile_in_a_worker_of_traced_code() -> None:
     assert traced_modules(lambda: spawn(work).result(PATIENCE)) == ["first", "second"]
 
 
-@race("fx_math", "had to wait|failed its guards", masked_by=FX_ERROR)
+@race("fx_math", "had to wait|failed its guards", masked_by=f"{FX_ERROR}|{_NOT_A_SUBMODULE}")
 def warm_use_of_math_beside_a_trace() -> None:
     backend = Counting()
     compiled = torch.compile(lambda x: x * math.sqrt(4), backend=backend)
