@@ -1,7 +1,7 @@
 """An embedding server: a pool of threads shares one compiled transformers model.
 
 With --stock, every request that arrives during a compile compiles the model again. A burst uses up
-Dynamo's recompile limit and gets status 500, or on torch 2.11 fails with the FX error.
+Dynamo's recompile limit, and from then on texts that need a new graph get status 500.
 
     python server.py distilbert/distilgpt2
     curl --parallel --parallel-immediate --data "Hello there" "http://127.0.0.1:8000/?[1-12]"

@@ -1,7 +1,7 @@
 """Distillation: threads label random inputs with a teacher, while the main one trains a student.
 
 With --stock, each compile rewinds the generator under the other threads, so the student silently
-gets the same batches again: see the last line. On torch 2.11 it can also die of the FX error.
+gets some batches twice. The last line of output counts them.
 
     python trainer.py
 """
