@@ -26,14 +26,18 @@ class _Owner:
         self.keys = {_KEY}
         # Held here, since the main thread's owner outlives the module's globals.
         self._now, self._get_ident, self._get_pid = time.monotonic, threading.get_ident, os.getpid
+        self._is_finalizing = sys.is_finalizing
         self._thread = threading.get_ident(), os.getpid()
         self._remove = getattr(sys.modules["torch"]._C, "_remove_obj_from_tls", None)  # from 2.13
 
     def __del__(self) -> None:
+        is_own_thread = self._thread == (self._get_ident(), self._get_pid())
+        if is_own_thread and not self._is_finalizing():
+            self.values.clear()  # C++ may hold the dict until after the next thread has begun
         # Left in C++, the objects are freed later, which aborts a process that is ending by then.
         if self._remove is None:
             type(self).last_ended_at = self._now()
-        elif self._thread == (self._get_ident(), self._get_pid()):
+        elif is_own_thread:
             for key in self.keys:
                 self._remove(key)
 
