@@ -104,6 +104,7 @@ def test_a_backend_may_wait_for_a_worker_that_traces():
 def test_a_long_wait_logs_the_holders_stack():
     library.enable()
     patient_lock.STALL_SECONDS = patient_lock.LONG_WAIT_SECONDS = 0.05
+    patient_lock._USUAL_LONG_WAITS = float("inf")  # the stall alone must make it a warning
     log, gate = library_log(), Gate()
     patient_lock.log.handlers[0].flush = gate.open
 
@@ -154,13 +155,25 @@ def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
 def test_a_holder_that_waits_for_a_build_is_not_stalled():
     library.enable()
     patient_lock.STALL_SECONDS, patient_lock.LONG_WAIT_SECONDS = 0.05, 1
-    log, gate = library_log(), Gate()
+    patient_lock._USUAL_LONG_WAITS = float("inf")
+    log, gate, levels = library_log(), Gate(), []
     build = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
-    patient_lock.log.handlers[0].flush = build.stdin.close
+
+    def note(record):
+        levels.append(record.levelname)
+        if record.levelname == "INFO":
+            patient_lock._USUAL_LONG_WAITS = 1  # the build has now taken too long
+        else:
+            build.stdin.close()
+        return True
+
+    patient_lock.log.setLevel("INFO")
+    patient_lock.log.addFilter(note)
     holder = spawn_until(gate, traced_modules, lambda: (gate.reached.set(), build.wait()))
     assert traced_modules() == holder.result(PATIENCE)
     assert "goes on waiting" in log.getvalue()
     assert "getting nowhere" not in log.getvalue()
+    assert levels == ["INFO", "WARNING"]
 
 
 @fresh

@@ -20,6 +20,7 @@ log = logging.getLogger("torch_threadsafe_compile")
 # A holder that gets nowhere for this long is taken to be waiting for another thread.
 STALL_SECONDS = 10.0
 LONG_WAIT_SECONDS = 30.0
+_USUAL_LONG_WAITS = 10  # a compile that gets somewhere may take this many times as long
 _LOOKS = 40  # at the holder in that time
 _KNOWN_SITE_LOOKS = 3  # where a holder has stalled before
 _POLLING_LOOP_LINES = 4
@@ -50,6 +51,7 @@ class PatientLock:
         self._changed = threading.Condition()
         self._depths: dict[int, int] = {}
         self._waiters = self._releases = 0
+        self._reported = (-1, logging.NOTSET)  # for which hold, by `_releases`, and at what level
         self._sites: set[_Line] = set()  # where holders have stalled
         self._stalled: set[int] = set()  # holders that have, since they took the lock
         _locks.add(self)
@@ -100,23 +102,30 @@ class PatientLock:
 
     def _wait(self, may_share: Callable[[], bool]) -> None:
         history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
-        look_at, report_at = 0.0, time.monotonic() + LONG_WAIT_SECONDS
+        look_at, began = 0.0, time.monotonic()
         while self._depths:
             looks = {holder: _look_at(holder) for holder in self._depths}
             looks = {h: look for h, look in looks.items() if look.traces or h not in self._stalled}
             if looks and time.monotonic() >= look_at:
                 look_at = time.monotonic() + STALL_SECONDS / _LOOKS
                 history.append(list(looks.values()))
-            if (not looks or self._is_stalled(list(history))) and may_share():
+            is_stalled = not looks or self._is_stalled(list(history))
+            if is_stalled and may_share():
                 self._note_stall(looks)
                 return
-            if time.monotonic() > report_at:
-                report_at = float("inf")
-                report_long_wait(self._purpose, self._depths)
+            if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
+                self._report_once(waited, is_stalled)
             releases = self._releases
             self._changed.wait(STALL_SECONDS / _LOOKS)
             if self._releases != releases:  # a queue that moves is no stall, however long it is
                 history.clear()
+
+    def _report_once(self, waited: float, is_stalled: bool) -> None:
+        is_usual = not is_stalled and waited < _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
+        level = logging.INFO if is_usual else logging.WARNING
+        if self._reported < (self._releases, level):
+            self._reported = self._releases, level
+            report_long_wait(self._purpose, self._depths, waited, level)
 
     def _is_stalled(self, history: list[list[_Look]]) -> bool:
         latest = [look for looks in history[-_KNOWN_SITE_LOOKS:] for look in looks]
@@ -147,11 +156,14 @@ class PatientLock:
         self._depths = {me: self._depths[me]} if me in self._depths else {}
 
 
-def report_long_wait(purpose: str, holders: Iterable[int]) -> None:
-    log.warning(
+def report_long_wait(
+    purpose: str, holders: Iterable[int], waited: float | None = None, level: int = logging.WARNING
+) -> None:
+    log.log(
+        level,
         "This thread has waited %.0f s for the lock for %s, and goes on waiting. That is normal "
         "beside a long compile. The holder is at:\n%s",
-        LONG_WAIT_SECONDS,
+        waited or LONG_WAIT_SECONDS,
         purpose,
         _format(holders),
     )
