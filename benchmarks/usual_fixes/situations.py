@@ -15,7 +15,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from torch_threadsafe_compile._proof.interleaving import PATIENCE, Gate, spawn, spawn_until, wait
-from torch_threadsafe_compile._proof.races.support import Counting, on_waiting, traced_modules
+from torch_threadsafe_compile._proof.races.support import (
+    Counting,
+    keep_cuda_stand_in_alive,
+    on_waiting,
+    traced_modules,
+)
 
 T = TypeVar("T")
 
@@ -169,9 +174,7 @@ SITUATIONS = {
 def outcome(fix: str, situation: str) -> tuple[str, str]:
     """Return the cell, and the error behind it if there is one. It needs a process of its own."""
     logging.getLogger("torch").setLevel(logging.ERROR)
-    # On torch 2.11, the process crashes later if the first thread to do this ends.
-    with torch._subclasses.FakeTensorMode():
-        pass
+    keep_cuda_stand_in_alive()
     scene = Scene(fix)
     try:
         return SITUATIONS[situation].play(scene), ""

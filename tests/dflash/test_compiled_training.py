@@ -16,6 +16,7 @@ from dflash_reference._training.drafter_worker import DrafterWorker
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.target_worker import TargetWorker
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
+from torch_threadsafe_compile._proof.races.support import keep_cuda_stand_in_alive
 
 from .tiny import read_metrics, write_rows
 
@@ -117,8 +118,7 @@ def train_beside_a_parked_compile(config, with_library):
     """
     if not with_library:
         torch_threadsafe_compile.enable = lambda: None
-        with torch._subclasses.FakeTensorMode():  # keeps an unrelated crash of torch 2.11 out
-            pass
+        keep_cuda_stand_in_alive()
     torch.compile = functools.partial(compile_with_aot_eager, torch.compile)
     Target.layers = None
     tracing, first_target = Gate(), Gate()

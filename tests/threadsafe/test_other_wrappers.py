@@ -26,8 +26,11 @@ from torch_threadsafe_compile._patches import PATCHES
 from torch_threadsafe_compile._proof.interleaving import PATIENCE, Gate, spawn, spawn_until
 from torch_threadsafe_compile._proof.processes import in_fresh_process
 from torch_threadsafe_compile._proof.races import all_races
-from torch_threadsafe_compile._proof.races.support import X, traced_modules
-from torch_threadsafe_compile._proof.trials import keep_cuda_stand_in_alive
+from torch_threadsafe_compile._proof.races.support import (
+    X,
+    keep_cuda_stand_in_alive,
+    traced_modules,
+)
 
 from .support import fresh
 
