@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from .. import PatchStatus, UnsupportedPatchWarning, enable, status
+from .. import PatchStatus, enable, status
 from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
@@ -91,6 +91,7 @@ def _run(scenario: Scenario, patch: str, with_library: bool, skip: list[str], ou
     with output.open("wb") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
+    warnings.simplefilter("default")  # under `-W error`, any of torch's would pass for a fault
     if with_library:
         enable(skip=skip)
     elif patch != "fake_cuda_guard":
@@ -114,7 +115,7 @@ def status_after_imports() -> dict[str, PatchStatus]:
 
 
 def _enable_and_compile() -> tuple[dict[str, PatchStatus], bool]:
-    warnings.simplefilter("ignore", UnsupportedPatchWarning)
+    warnings.simplefilter("ignore")  # the statuses say it all
     enable()
     absent: dict[str, PatchStatus] = {}
     for patch in PATCHES:
