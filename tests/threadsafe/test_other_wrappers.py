@@ -11,6 +11,7 @@ import random
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -314,3 +315,60 @@ def test_a_wrapper_that_hides_what_a_patch_needs_is_named():
         library.enable()
     assert library.status()["compile_turn"]["state"] == "unsupported"
     assert torch.equal(torch.compile(lambda x: x + 1, backend="eager")(X), X + 1)
+
+
+def run_race(name):
+    next(race for race in all_races() if race.name == name).run()
+
+
+@fresh
+def test_a_wrapper_with_the_name_of_torchs_function_is_not_taken_for_it():
+    for module, name in [
+        (torch._dynamo.convert_frame, "_compile"),
+        (torch._dynamo.utils, "preserve_rng_state"),
+    ]:
+        other = {"original": getattr(module, name), "torch": torch}
+        exec(f"def {name}(*args, **kwargs): return torch and original(*args, **kwargs)", other)
+        setattr(module, name, other[name])
+    library.enable(strict=True)
+    run_race("torch_draws_beside_aot_autograd")
+    run_race("the_same_first_call")
+
+
+@fresh
+def test_a_wrapper_may_call_a_method_through_its_class():
+    library.enable(strict=True)
+    fx = torch.fx._symbolic_trace
+    for record in (fx._PatchedFnSetAttr, fx._PatchedFnSetItem):
+        record.patch = lambda self, original=record.patch: original(self)
+        record.revert = lambda self, original=record.revert: original(self)
+    run_race("eager_module_beside_a_trace")
+    run_race("warm_use_of_math_beside_a_trace")
+
+
+@fresh
+def test_our_wrappers_outlast_earlier_ones_that_hid_the_original():
+    fx, convert_frame = torch.fx._symbolic_trace, torch._dynamo.convert_frame
+    saved = {"original": fx._new_patcher}
+    fx._new_patcher = lambda: saved["original"]()
+    with mock.patch.object(convert_frame, "_compile", wraps=convert_frame._compile):
+        library.enable(strict=True)
+    fx._new_patcher = saved["original"]
+    library.status()
+    run_race("overlapping_symbolic_traces")
+    run_race("the_same_first_call")
+
+
+@fresh
+def test_a_wrapper_may_hold_a_proxy_that_raises():
+    class Unbound:
+        def __call__(self): ...
+
+        def __getattr__(self, name):
+            raise RuntimeError("outside of a request")
+
+    library.enable(strict=True)
+    start, request = threading.Thread.start, Unbound()
+    threading.Thread.start = lambda thread: (request, start(thread))[1]
+    assert spawn(traced_modules).result(PATIENCE) == ["first", "second"]
+    assert library.status()["thread_starts"]["state"] == "applied"

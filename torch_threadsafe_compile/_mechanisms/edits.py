@@ -10,7 +10,7 @@ from typing import Any
 import wrapt
 
 from .._patch import Unsupported, require
-from .wrappers import layers
+from .wrappers import is_defined_with, layers, peek
 
 _ABSENT = object()
 
@@ -35,7 +35,7 @@ class SetAttribute:
 
 
 class Layer(SetAttribute):
-    """A wrapper that others may wrap in turn. It must then pass calls through once it is undone.
+    """A wrapper that others may wrap in turn. It must then do no harm once it is undone.
 
     It finds what it wraps in `beneath`, or in its own `__wrapped__`. `mend` may change both.
     """
@@ -77,8 +77,10 @@ class Layer(SetAttribute):
         if any(layer is self._wrapper for layer in seen):
             return False
         # A wrapper may also hide ours, so only the sight of what lay beneath shows that it is gone.
-        namesakes = [layer for layer in seen if getattr(layer, "__name__", None) == self._name]
-        return any(layer is lower for layer in (top, *namesakes) for lower in self._lower)
+        namesakes = [layer for layer in seen if peek(layer, "__name__") == self._name]
+        return any(is_defined_with(self._owner, layer) for layer in namesakes) or any(
+            layer is lower for layer in (top, *namesakes) for lower in self._lower
+        )
 
 
 class WrapFunction(Layer):

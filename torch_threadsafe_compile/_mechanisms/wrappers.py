@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,8 +28,21 @@ def layers(outermost: object, name: str) -> list[Any]:
     return found
 
 
+def peek(stranger: object, name: str) -> Any:
+    """The attribute or None. A proxy that a wrapper holds, such as Flask's, may raise anything."""
+    with contextlib.suppress(Exception):
+        return getattr(stranger, name)
+    return None
+
+
+def is_defined_with(owner: object, function: Any) -> bool:
+    """Whether it comes from the module `owner`, or that of the class. Anyone can copy a name."""
+    home = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    return type(function) is FunctionType and function.__globals__ is peek(home, "__dict__")
+
+
 def _held_by(layer: Any, name: str) -> Iterator[object]:
-    yield getattr(layer, "__wrapped__", None)
+    yield peek(layer, "__wrapped__")
     kind = type(layer)  # wrapt's proxies deceive `isinstance`
     if issubclass(kind, wrapt.FunctionWrapper | wrapt.BoundFunctionWrapper):
         yield from (layer._self_wrapper, layer._self_parent)
@@ -42,7 +56,7 @@ def _held_by(layer: Any, name: str) -> Iterator[object]:
                 if callable(cell.cell_contents):
                     yield cell.cell_contents
         for used in map(layer.__globals__.get, layer.__code__.co_names):
-            if callable(used) and getattr(used, "__name__", None) == name:
+            if callable(used) and peek(used, "__name__") == name:
                 yield used
 
 
@@ -62,7 +76,8 @@ def functions_under(module: ModuleType, path: str) -> Iterator[FunctionType]:
 def own_function(module: ModuleType, path: str, qualname: str | None = None) -> FunctionType:
     """The function that `module` defined at `path`, or the decorator's there with `qualname`."""
     for function in functions_under(module, path):
-        if (function.__code__.co_qualname, function.__qualname__) == (qualname or path, path):
+        names = function.__code__.co_qualname, function.__qualname__
+        if names == (qualname or path, path) and is_defined_with(module, function):
             return function
     raise Unsupported(f"{module.__name__}.{path} is missing, or was replaced")
 
@@ -76,5 +91,8 @@ def callers_of(cls: type, name: str) -> Iterator[FrameType]:
 
 def rebound(method: Any, instance: object) -> Any:
     """A bound method, wrapt's or Python's, for another instance."""
-    function = method.__func__ if type(method) is MethodType else method._self_parent
+    if type(method) is MethodType:
+        function = method.__func__
+    else:  # called through its class, wrapt's is a partial of the function
+        function = peek(method, "_self_parent") or method.__wrapped__
     return function.__get__(instance, type(instance))
