@@ -194,6 +194,9 @@ def test_a_lock_that_changes_hands_is_not_stalled():
     """Each look finds a holder at one and the same line, but every hold is a new one."""
     patient_lock.STALL_SECONDS, lock, holds = 1e-9, patient_lock.PatientLock("a test"), []
 
+    patient_lock.LONG_WAIT_SECONDS, log = 30, library_log()
+    patient_lock.time = mock.Mock(monotonic=lambda: 20.0 * len(holds))  # nor is any hold long
+
     def hand_over(_timeout):
         holder.submit(lock.release).result()
         if len(holds) < 3 * patient_lock._LOOKS:
@@ -204,3 +207,4 @@ def test_a_lock_that_changes_hands_is_not_stalled():
         lock._changed = mock.MagicMock(wait=hand_over)
         with lock:
             assert len(holds) == 3 * patient_lock._LOOKS
+    assert log.getvalue() == ""

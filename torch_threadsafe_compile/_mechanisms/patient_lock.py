@@ -102,7 +102,7 @@ class PatientLock:
 
     def _wait(self, may_share: Callable[[], bool]) -> None:
         history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
-        look_at, began = 0.0, time.monotonic()
+        look_at = began = hold_seen_at = time.monotonic()
         while self._depths:
             looks = {holder: _look_at(holder) for holder in self._depths}
             looks = {h: look for h, look in looks.items() if look.traces or h not in self._stalled}
@@ -114,14 +114,15 @@ class PatientLock:
                 self._note_stall(looks)
                 return
             if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
-                self._report_once(waited, is_stalled)
+                is_usual = time.monotonic() - hold_seen_at < _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
+                self._report_once(waited, is_usual and not is_stalled)
             releases = self._releases
             self._changed.wait(STALL_SECONDS / _LOOKS)
             if self._releases != releases:  # a queue that moves is no stall, however long it is
                 history.clear()
+                hold_seen_at = time.monotonic()
 
-    def _report_once(self, waited: float, is_stalled: bool) -> None:
-        is_usual = not is_stalled and waited < _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
+    def _report_once(self, waited: float, is_usual: bool) -> None:
         level = logging.INFO if is_usual else logging.WARNING
         if self._reported < (self._releases, level):
             self._reported = self._releases, level
