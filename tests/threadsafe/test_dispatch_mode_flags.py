@@ -1,17 +1,12 @@
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import torch_threadsafe_compile as library
 from tests.harness import Gate, beside
-from torch_threadsafe_compile._proof.races.flags import park_in_a_mode
+from torch_threadsafe_compile._proof.races.flags import park_in_a_mode, pass_through_mode
 from torch_threadsafe_compile._proof.races.support import X
 
 from .support import fresh
-
-
-class PassThrough(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
 
 
 @fresh
@@ -25,7 +20,7 @@ def test_a_mode_keeps_its_flag_through_disable():
 
 @fresh
 def test_a_mode_entered_before_enable_leaves_no_flag_behind():
-    with PassThrough():
+    with pass_through_mode():
         library.enable()
     library.disable()
     assert is_in_torch_dispatch_mode() is False

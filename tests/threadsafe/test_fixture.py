@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import io
 import itertools
 import math
 import sys
@@ -391,6 +392,8 @@ def compared(actual, expected, rtol=None, atol=None):
         (lambda n: torch.nested.nested_tensor([X, X[:1] * n], layout=torch.jagged), "result[1]:"),
         (lambda n: X.to([torch.half, torch.float][n - 1]), "result:"),
         (lambda n: [X, None][n - 1], "result: None instead of tensor"),
+        (lambda n: io.BytesIO(b"a" * n), "result.getvalue():"),
+        (lambda n: ValueError(n), "result.args[0]:"),
         (lambda n: [0] * n, "result[1] is extra"),
         (lambda n: {n: 0}, "result[1] is missing"),
         (lambda n: ({n}, Colour(n)), "result[0]:"),

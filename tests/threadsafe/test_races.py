@@ -1,15 +1,19 @@
 """The shipped races: each is real on stock torch, and gone thanks to the patch that it names."""
 
+import importlib
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
 import torch_threadsafe_compile as library
+from tests.harness import in_fresh_process
 from torch_threadsafe_compile._patches import PATCHES
+from torch_threadsafe_compile._proof import trials
 from torch_threadsafe_compile._proof.races import Race, all_races
-from torch_threadsafe_compile._proof.races.support import ON_A_GPU
+from torch_threadsafe_compile._proof.races.support import ON_A_GPU, first_in_first_out
 from torch_threadsafe_compile._proof.trials import (
     Comparison,
     Trial,
@@ -34,13 +38,13 @@ def as_parameter(race):
 def test_race(race, states):
     if reason := race.why_not_here():
         pytest.skip(reason)
-    result = compare(race)
+    result = compare(race, strict=True)
     assert result.library.failure is None, result.library.output + result.library.failure
     if states[race.patch] == "not needed":
         assert result.verdict is Verdict.FIXED_IN_TORCH, result.stock.failure
         return
     assert result.stock.shows(race.stock_symptom), result.stock.failure
-    without_its_patch = run_trial(race, with_library=True, skip=[race.patch])
+    without_its_patch = run_trial(race, with_library=True, strict=True, skip=[race.patch])
     assert without_its_patch.shows(race.symptom), without_its_patch.failure
 
 
@@ -113,3 +117,23 @@ def test_the_variable_does_not_reach_the_stock_side(monkeypatch):
     race = Race(is_on_stock_torch, "stance", "", new_interpreter=True)
     assert run_trial(race, with_library=False).failure is None
     assert os.environ["TORCH_THREADSAFE_COMPILE"] == "1"
+
+
+def test_the_stock_side_takes_back_what_a_sitecustomize_enabled():
+    in_fresh_process(stock_side_after_enable)
+
+
+def stock_side_after_enable():
+    importlib.import_module("torch_threadsafe_compile.auto")
+    library.enable()
+    trials._run(is_on_stock_torch, "stance", None, Path(os.devnull))
+
+
+def never_overlaps():
+    first_in_first_out(lambda _pause: None, lambda _pause: None)
+
+
+def test_a_race_whose_threads_never_overlap_is_not_taken_for_fixed():
+    result = compare(Race(never_overlaps, "stance", "ran eagerly"))
+    assert result.verdict is Verdict.INCONCLUSIVE
+    assert result.stock_summary.startswith("unexpected: the thread never parked")

@@ -64,14 +64,14 @@ def examine() -> dict[str, Any]:
 
 
 def _probe(comparison: "Comparison") -> dict[str, Any]:
-    def side(trial: "Trial") -> dict[str, Any]:
-        return {"ok": trial.failure is None, "summary": trial.summary, **dataclasses.asdict(trial)}
+    def side(trial: "Trial", summary: str) -> dict[str, Any]:
+        return {"ok": trial.failure is None, "summary": summary, **dataclasses.asdict(trial)}
 
     return {
         "patch": comparison.race.patch,
         "verdict": comparison.verdict,
-        "stock": side(comparison.stock),
-        "library": side(comparison.library),
+        "stock": side(comparison.stock, comparison.stock_summary),
+        "library": side(comparison.library, comparison.library.summary),
     }
 
 

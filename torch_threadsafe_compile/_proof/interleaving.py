@@ -53,12 +53,18 @@ def spawn_until(gate: Gate, function: Callable[..., T], *args: Any) -> Future[T]
     return future
 
 
+def spawn_parked(gate: Gate, function: Callable[..., T], *args: Any) -> Future[T]:
+    """The same, for a thread that must stop at the gate, or nothing would overlap."""
+    future = spawn_until(gate, function, *args)
+    if future.done():
+        raise RuntimeError(f"the thread never parked: {future.result()}")
+    return future
+
+
 def beside(gate: Gate, parked_work: Callable[[], T], work: Callable[[], U]) -> tuple[T, U]:
     """Run all of `work` in this thread while another is parked. Return both results."""
-    future = spawn_until(gate, parked_work)
+    future = spawn_parked(gate, parked_work)
     try:
-        if future.done():
-            raise RuntimeError(f"the thread never parked: {future.result()}")
         result = work()
     finally:
         gate.open()

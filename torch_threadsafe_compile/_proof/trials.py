@@ -5,13 +5,13 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .. import PatchStatus, enable, status
+from .. import PatchStatus, disable, enable, status
 from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
@@ -59,15 +59,21 @@ class Comparison:
             return Verdict.INCONCLUSIVE
         return Verdict.REMAINS
 
+    @property
+    def stock_summary(self) -> str:
+        is_other = self.stock.failure and not self.stock.shows(self.race.stock_symptom)
+        return f"unexpected: {self.stock.summary}" if is_other else self.stock.summary
 
-def compare(race: Race, patience: float = PATIENCE) -> Comparison:
-    stock, library = (run_trial(race, side, patience=patience) for side in (False, True))
-    return Comparison(race, stock, library)
+
+def compare(race: Race, patience: float = PATIENCE, **options: Any) -> Comparison:
+    stock = run_trial(race, with_library=False, patience=patience)
+    return Comparison(race, stock, run_trial(race, with_library=True, patience=patience, **options))
 
 
 def run_trial(
-    race: Race, with_library: bool, *, skip: Iterable[str] = (), patience: float = PATIENCE
+    race: Race, *, with_library: bool, patience: float = PATIENCE, **options: Any
 ) -> Trial:
+    """The `options` are those of `enable()`."""
     with tempfile.TemporaryDirectory() as folder:
         output, failure = Path(folder, "output"), None
         output.touch()
@@ -76,8 +82,7 @@ def run_trial(
                 _run,
                 race.run,
                 race.patch,
-                with_library,
-                list(skip),
+                options if with_library else None,
                 output,
                 patience=patience,
                 new_interpreter=race.new_interpreter,
@@ -87,15 +92,18 @@ def run_trial(
         return Trial(failure, output.read_text(errors="replace"))
 
 
-def _run(scenario: Scenario, patch: str, with_library: bool, skip: list[str], output: Path) -> None:
+def _run(scenario: Scenario, patch: str, options: dict[str, Any] | None, output: Path) -> None:
     with output.open("wb") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     warnings.simplefilter("default")  # under `-W error`, any of torch's would pass for a fault
-    if with_library:
-        enable(skip=skip)
-    elif patch != "fake_cuda_guard":
-        keep_cuda_stand_in_alive()
+    if options is not None:
+        enable(**options)
+    else:
+        while any(it["state"] != "disabled" for it in status().values()):  # as by a sitecustomize
+            disable()
+        if patch != "fake_cuda_guard":
+            keep_cuda_stand_in_alive()
     scenario()
 
 

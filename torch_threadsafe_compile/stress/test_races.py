@@ -28,7 +28,7 @@ def test_race(
     if reason := race.why_not_here():
         pytest.skip(reason)
     result = compare(race)
-    record_property(PROPERTY, [race.name, result.stock.summary, result.library.summary])
+    record_property(PROPERTY, [race.name, result.stock_summary, result.library.summary])
     if result.library.failure:
         pytest.fail(
             f"{race.name}, with the library ({result.verdict}; patch {race.patch} is "

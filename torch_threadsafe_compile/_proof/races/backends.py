@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ..interleaving import PATIENCE, Gate, beside, spawn, spawn_until, wait
+from ..interleaving import PATIENCE, Gate, beside, spawn, spawn_parked, wait
 from . import Requirement, race
 from .support import (
     ON_A_GPU,
@@ -89,7 +89,7 @@ def first_backward_beside_a_compile() -> None:
         torch.autograd.grad(eager_loss, x)
 
     backend = backend_calling(park_then_differentiate)
-    compiling = spawn_until(gate, torch.compile(lambda x: x + 1, backend=backend), X)
+    compiling = spawn_parked(gate, torch.compile(lambda x: x + 1, backend=backend), X)
     backward = spawn(loss.backward)
     wait(autograd_is_compiling)
     gate.open()
@@ -112,7 +112,9 @@ def _autotuned(on_measure: Pause) -> Any:
         fn=kernel, arg_names=["size", "TILE"], run=lambda size, **_: size
     )
     configs = [triton.Config({"TILE": tile}) for tile in (16, 32)]
-    return triton.autotune(configs, key=["size"], do_bench=measure)(jitted)
+    tuned = triton.autotune(configs, key=["size"], do_bench=measure)(jitted)
+    tuned.cache_results = False  # whatever TRITON_CACHE_AUTOTUNING says
+    return tuned
 
 
 @race("triton_autotuner", _LOST_ARGUMENTS, needs=_TRITON)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..interleaving import PATIENCE, Gate, spawn, spawn_until
+from ..interleaving import PATIENCE, Gate, spawn, spawn_parked, spawn_until
 from . import race
 from .support import ON_A_GPU, X, count_waiting_as_reached
 
@@ -63,8 +63,7 @@ def capture_beside(work: Callable[[], T]) -> T:
         _before_each_call(torch.cuda.CUDAGraph, "capture_end", lambda _graph: capturing.park())
         return [compiled(x).clone() for _ in range(5)]
 
-    recorder = spawn_until(capturing, steps)
-    assert not recorder.done(), recorder.result()
+    recorder = spawn_parked(capturing, steps)
     count_waiting_as_reached(done)
     bystander = spawn_until(done, work)
     capturing.open()

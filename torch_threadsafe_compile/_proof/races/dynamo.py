@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interleaving import PATIENCE, Gate, spawn, spawn_until
+from ..interleaving import PATIENCE, Gate, spawn, spawn_parked
 from . import Requirement, race
 from .support import Counting, Pause, X, compile_cold, first_in_first_out, on_waiting, while_parked
 
@@ -15,7 +15,7 @@ from .support import Counting, Pause, X, compile_cold, first_in_first_out, on_wa
 def call_together(function: Callable[..., Any], gate: Gate, inputs: Sequence[Tensor]) -> list[Any]:
     """Each call misses the cache before the first, whose backend parks at `gate`, has compiled."""
     arrived = threading.Semaphore(0)
-    futures = [spawn_until(gate, function, inputs[0])]
+    futures = [spawn_parked(gate, function, inputs[0])]
     on_waiting(arrived.release)
     for x in inputs[1:]:
         futures.append(spawn(function, x))

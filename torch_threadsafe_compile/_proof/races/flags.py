@@ -25,8 +25,8 @@ def flags_beside_an_export() -> None:
     assert inside == {(True, True)}
 
 
-def park_in_a_mode(gate: Gate) -> bool:
-    from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+def pass_through_mode() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
 
     class PassThrough(TorchDispatchMode):
         def __torch_dispatch__(
@@ -34,7 +34,13 @@ def park_in_a_mode(gate: Gate) -> bool:
         ) -> Any:
             return op(*args, **(kwargs or {}))
 
-    with PassThrough():  # type: ignore[no-untyped-call]
+    return PassThrough()  # type: ignore[no-untyped-call]
+
+
+def park_in_a_mode(gate: Gate) -> bool:
+    from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+    with pass_through_mode():
         gate.park()
         return is_in_torch_dispatch_mode()
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..interleaving import PATIENCE, Gate, spawn_until
+from ... import status
+from ..interleaving import PATIENCE, Gate, spawn_parked, spawn_until
 from . import race
 from .support import count_waiting_as_reached
 
@@ -37,10 +38,11 @@ def overlapping_first_imports() -> None:
     bootstrap._ModuleLock.has_deadlock = announce_wait
     count_waiting_as_reached(second)
     imports = [
-        spawn_until(first, importlib.import_module, "torch._dynamo"),
+        spawn_parked(first, importlib.import_module, "torch._dynamo"),
         spawn_until(second, importlib.import_module, "torch._dynamo.eval_frame"),
     ]
     first.open()
     for future in imports:
         future.result(PATIENCE)
+    assert status()["compile_turn"]["state"] != "pending", "an import slipped past its hook"
     assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._mechanisms.edits import hide_from_dynamo
 from ..._mechanisms.patient_lock import PatientLock
 from ..._patches import cuda_capture
-from ..interleaving import PATIENCE, Gate, beside, spawn_until
+from ..interleaving import PATIENCE, Gate, beside, spawn_parked, spawn_until
 from . import Requirement
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ def while_parked(parked_work: Callable[[Pause], object], work: Callable[[], T]) 
 def first_in_first_out(first: Callable[[Pause], T], second: Callable[[Pause], U]) -> tuple[T, U]:
     """Start `second` while `first` is parked, then let them finish in the order they began."""
     first_gate, second_gate = Gate(), Gate()
-    first_future = spawn_until(first_gate, first, first_gate.park)
+    first_future = spawn_parked(first_gate, first, first_gate.park)
     count_waiting_as_reached(second_gate)
     second_future = spawn_until(second_gate, second, second_gate.park)
     first_gate.open()

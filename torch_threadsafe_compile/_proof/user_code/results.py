@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import inspect
+import io
 import reprlib
 from collections import deque
 from collections.abc import Mapping
@@ -68,6 +69,10 @@ def _parts(value: Any) -> dict[str, Any] | None:
         return {f"[{key!r}]": item for key, item in value.items()}
     if isinstance(value, list | tuple | deque):
         return {f"[{index}]": item for index, item in enumerate(value)}
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return {".getvalue()": value.getvalue()}
+    if isinstance(value, BaseException):
+        return {".args": value.args}
     if isinstance(value, type | enum.Enum) or inspect.isroutine(value) or inspect.ismodule(value):
         return None
     if dataclasses.is_dataclass(value):
