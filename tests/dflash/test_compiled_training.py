@@ -28,9 +28,6 @@ def losses(config):
 def train_and_count(config, cache):
     """Return Inductor's cache misses, the graphs made after warm-up, and reasons for giving up."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
-    if not torch.cuda.is_available():
-        # The same graphs and kernels, but in scalar C++, which takes much less time to build.
-        torch._inductor.config.cpp.vec_isa_ok = False
     counters, at_end_of_warm_up = torch._dynamo.utils.counters, []
 
     def compiled_so_far():
