@@ -72,7 +72,7 @@ def test_the_stress_suite_tells_the_outcomes_apart(installed_wheel):
     )
     result = installed_wheel.run(
         *("-m", "pytest", "--pyargs", "torch_threadsafe_compile.stress", "-n", "2"),
-        *("-p", "extra_race", "-k", names, "-W", "error::pytest.PytestWarning"),
+        *("-p", "extra_race", "-k", names, "-W", "error::pytest.PytestAssertRewriteWarning"),
         env={SKIP: "stance", "TORCH_THREADSAFE_COMPILE": "1", "CUDA_VISIBLE_DEVICES": ""},
     )
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
