@@ -29,7 +29,7 @@ def with_python() -> None:
         try:
             with_torch()
         except ValueError as error:
-            _say_once(f"torch_threadsafe_compile is off: {error}")
+            _say_once(f"torch_threadsafe_compile: `import torch` will fail. {error}")
 
 
 @functools.cache  # a venv's .pth files run twice

@@ -1,11 +1,9 @@
+"""pytest loads this for the stress suite too, in a clone, so it needs only pytest and torch."""
+
 import os
 
 import pytest
 import torch
-from hypothesis import settings
-
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
 
 
 def pytest_configure():

@@ -4,6 +4,7 @@ Nothing of ours is then between Python and the program, and its workers inherit 
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,6 +34,8 @@ def run_python(arguments: list[str]) -> int:
         _REGISTRY.new_user()
     except ValueError as error:
         raise CannotLaunch(error) from None
+    if not os.path.exists(program := arguments[0]) and shutil.which(program):
+        raise CannotLaunch(f"{program} is a command, not a script. Use: {SWITCH}=1 {program} ...")
     os.environ[SWITCH] = "1"
     python = [sys.executable, *_own_options()]
     if subprocess.run([*python, "-P", "-c", _HAS_HOOK], input=b"", capture_output=True).returncode:

@@ -194,7 +194,8 @@ class Registry:
                     f"torch_threadsafe_compile is tested on torch {TESTED_RELEASES[0]} to "
                     f"{TESTED_RELEASES[-1]}, not on {_torch_version()}. Patches that swap code or "
                     "emulate internals are left out, so their state stays shared between threads; "
-                    f"status() lists them. Upgrade torch-threadsafe-compile, or {_OPT_IN}."
+                    f"status() lists them. Upgrade torch-threadsafe-compile, or {_OPT_IN} "
+                    "and check the result with: python -m torch_threadsafe_compile doctor"
                 )
             else:
                 continue

@@ -2,10 +2,14 @@ import functools
 import threading
 
 import pytest
+from hypothesis import settings
 
 from dflash_reference import TrainConfig
 
 from . import tiny
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,10 @@ DOCTOR = ("-m", "torch_threadsafe_compile", "doctor")
 SKIP = "TORCH_THREADSAFE_COMPILE_SKIP"
 
 
-def test_the_doctor_finds_no_fault_with_the_library(installed_wheel):
-    result = installed_wheel.run(*DOCTOR, "--json", env={"TORCH_THREADSAFE_COMPILE": "1"})
+def test_the_doctor_finds_no_fault_with_the_library(installed_wheel, tmp_path):
+    (tmp_path / "profile.py").write_text("raise SystemExit('the user\\'s own script ran')")
+    environment = {"TORCH_THREADSAFE_COMPILE": "1"}
+    result = installed_wheel.run(*DOCTOR, "--json", env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "torch_threadsafe_compile" not in result.stderr
     findings = json.loads(result.stdout)
@@ -30,6 +32,15 @@ def test_the_doctor_finds_no_fault_with_the_library(installed_wheel):
     assert f"torch {findings['versions']['torch']}" in lines
     assert "warm_call_beside_force_eager ran eagerly ok" in lines
     assert any(line.endswith("on stock torch, and 0 with the library.") for line in lines)
+
+    findings["patches"]["stance"] = {"state": "untested", "reason": ""}
+    findings["probes"]["warm_call_beside_force_eager"]["library"] |= {
+        "ok": False,
+        "failure": "Trace",
+    }
+    text = doctor_text.render(findings)
+    assert "TORCH_THREADSAFE_COMPILE_ALLOW_UNTESTED=1" in text
+    assert "patch stance" not in text
 
 
 def run_doctor(environment, names, output):
@@ -50,6 +61,7 @@ def run_doctor(environment, names, output):
     ("environment", "exit_code", "expected"),
     [
         ({SKIP: "stance"}, 1, ["FAULT: ran eagerly", "remains; patch stance", f"{SKIP} leaves"]),
+        ({SKIP: "stances"}, 2, [f"doctor: {SKIP}: there is no patch named 'stances'"]),
         ({"TORCHDYNAMO_DISABLE": "1"}, 2, ["torch.compile does nothing here"]),
     ],
 )

@@ -170,7 +170,9 @@ def test_a_wrong_value_is_told_once_and_stops_only_programs_that_use_torch(insta
     result = installed_wheel.run("-c", textwrap.dedent(program), env={SWITCH: "ture"})
     complaint = f"{SWITCH}='ture' means neither on nor off. Set it to 1 or 0."
     assert (result.returncode, result.stdout) == (1, "ran\n")
-    assert result.stderr.startswith(f"torch_threadsafe_compile is off: {complaint}\nTraceback")
+    assert result.stderr.startswith(
+        f"torch_threadsafe_compile: `import torch` will fail. {complaint}\nTraceback"
+    )
     assert f"ValueError: {complaint}" in result.stderr
 
 
@@ -227,3 +229,9 @@ def test_the_environment_adds_to_the_arguments():
         with pytest.raises(ValueError, match=f"^{variable}.*'{wrong}'"):
             library.enable()
     assert states() == {"disabled"}
+
+
+def test_run_tells_how_to_start_a_command(installed_wheel):
+    result = installed_wheel.run(*RUN, "sh", "train.sh")
+    assert result.returncode == 2
+    assert "TORCH_THREADSAFE_COMPILE=1 sh ..." in result.stderr

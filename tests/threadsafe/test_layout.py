@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import sys
 
 import pytest
 
@@ -18,6 +19,12 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_the_stress_suite_needs_no_more_in_a_clone():
+    """pytest loads our conftest there, whatever it is asked to run."""
+    packages = {name.partition(".")[0] for name in imports_of(ROOT / "tests/conftest.py")}
+    assert packages - sys.stdlib_module_names == {"pytest", "torch"}
 
 
 @pytest.mark.parametrize(

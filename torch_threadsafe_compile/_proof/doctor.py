@@ -6,11 +6,14 @@ import json
 import os
 import platform
 import sys
+import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from . import doctor_text
-from .processes import CAN_FORK, start_fork_server
+from .processes import CAN_FORK, NO_NUMPY, start_fork_server
+from .verdict import CannotTry
 
 if TYPE_CHECKING:
     from .trials import Comparison, Trial
@@ -22,21 +25,37 @@ _MOST_PROCESSES = 8
 
 def main(*, as_json: bool) -> int:
     """Return 0 if no fault remains with the library on, 1 if one does, and 2 if nothing ran."""
+    try:
+        _prepare()
+        findings = examine()
+    except KeyboardInterrupt:
+        return 130
+    except CannotTry as error:
+        print(f"doctor: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # left alone, it would exit with the code for a fault that remains
+        traceback.print_exc()
+        return 2
+    try:
+        print(
+            json.dumps(findings, indent=2) if as_json else doctor_text.render(findings), flush=True
+        )
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0 if findings["ok"] else 1
+
+
+def _prepare() -> None:
+    # `python -m` puts the current folder first, where torch would find a user's `profile.py`.
+    if sys.path[0] == os.getcwd() and not os.path.isdir("torch_threadsafe_compile"):
+        del sys.path[0]
+    warnings.filterwarnings("ignore", NO_NUMPY)
     if CAN_FORK:
         start_fork_server()  # it imports torch while this process does
     else:
         print("Outside Linux each probe imports torch anew, which takes minutes.", file=sys.stderr)
     if sys.stderr.isatty():
         print("Trying each race with and without the library ...", file=sys.stderr)
-    from .trials import CannotTry
-
-    try:
-        findings = examine()
-    except CannotTry as error:
-        print(f"doctor: {error}", file=sys.stderr)
-        return 2
-    print(json.dumps(findings, indent=2) if as_json else doctor_text.render(findings))
-    return 0 if findings["ok"] else 1
 
 
 def examine() -> dict[str, Any]:

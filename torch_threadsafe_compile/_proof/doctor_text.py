@@ -29,10 +29,15 @@ def render(findings: Mapping[str, Any]) -> str:
         versions,
         _patches(findings["patches"]),
         _probes(findings["probes"]),
-        *_failures(findings["probes"]),
+        # Without the invasive patches most races fail, and their tracebacks would bury the remedy.
+        *([] if "untested" in _states(findings) else _failures(findings["probes"])),
         _conclusion(findings),
     ]
     return "\n\n".join("\n".join(part) for part in parts)
+
+
+def _states(findings: Mapping[str, Any]) -> set[str]:
+    return {patch["state"] for patch in findings["patches"].values()}
 
 
 def _patches(patches: Mapping[str, Any]) -> Iterator[str]:
@@ -64,12 +69,12 @@ def _conclusion(findings: Mapping[str, Any]) -> Iterator[str]:
         sum(not probe[side]["ok"] for probe in probes) for side in ("stock", "library")
     )
     yield f"Of {len(probes)} probes, {stock} fail on stock torch, and {library} with the library."
-    states = {patch["state"] for patch in findings["patches"].values()}
+    states = _states(findings)
     for state, remedy in _REMEDIES.items():
         if state in states:
             yield textwrap.fill(remedy, _WIDTH)
     if library and not states & _REMEDIES.keys():
-        yield "Every patch is in force, so please report this, with the output of doctor --json."
+        yield "Every patch is in force. docs/doctor.md says what to do about a fault that remains."
     reasons = collections.Counter(findings["left_out"].values())
     yield "Left out: " + ", ".join(f"{count} ({reason})" for reason, count in reasons.items()) + "."
     yield "For all that can run here: pytest --pyargs torch_threadsafe_compile.stress"

@@ -22,6 +22,10 @@ CAN_FORK = sys.platform == "linux"
 # Imported once, by the server that the processes are forked from.
 PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx", "torch.export._trace"]
 
+# A child gets our `sys.path` only once it runs. Until then, a `profile.py` in the current folder
+# would be imported in place of Python's.
+_CLEAN_START = {SWITCH: "0", "PYTHONSAFEPATH": "1"}
+NO_NUMPY = "Failed to initialize NumPy"  # torch's warning; no race needs NumPy
 _environment_lock = threading.Lock()
 
 
@@ -49,7 +53,7 @@ def in_fresh_process(
         child.start()
     else:
         _start_resource_tracker()
-        with _environment({SWITCH: "0"}):
+        with _environment({}):
             child.start()
     sender.close()
     try:
@@ -66,7 +70,7 @@ def in_fresh_process(
 def start_fork_server() -> None:
     """Return at once, while the server imports torch."""
     _start_resource_tracker()
-    with _environment({SWITCH: "0", "CUDA_VISIBLE_DEVICES": ""}):
+    with _environment({"CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": f"ignore:{NO_NUMPY}"}):
         multiprocessing.forkserver.set_forkserver_preload(PRELOAD)
         multiprocessing.forkserver.ensure_running()
 
@@ -74,13 +78,14 @@ def start_fork_server() -> None:
 def _start_resource_tracker() -> None:
     """It removes the semaphores that children leave as they end abruptly, and need not say so."""
     if os.name == "posix":
-        with _environment({"PYTHONWARNINGS": "ignore", SWITCH: "0"}):
+        with _environment({"PYTHONWARNINGS": "ignore"}):
             multiprocessing.resource_tracker.ensure_running()
 
 
 @contextlib.contextmanager
 def _environment(changes: dict[str, str]) -> Iterator[None]:
     """multiprocessing can give a process no environment but this one's."""
+    changes = _CLEAN_START | changes
     with _environment_lock:
         before = {name: os.environ[name] for name in changes if name in os.environ}
         os.environ.update(changes)
@@ -93,6 +98,7 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
 
 
 def _child(sender: Any, patience: float, function: Callable[..., Any], args: Any) -> None:
+    os.environ.pop("PYTHONSAFEPATH", None)  # scripts that it runs may import their neighbours
     faulthandler.enable()
     faulthandler.dump_traceback_later(patience, exit=True)
     try:

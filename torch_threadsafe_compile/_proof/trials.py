@@ -11,19 +11,15 @@ from typing import Any
 
 import torch
 
-from .. import PatchStatus, disable, enable, status
+from .. import _REGISTRY, PatchStatus, disable, enable, status
 from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
 from .races import Race, Scenario
 from .races.support import Counting, X, keep_cuda_stand_in_alive
-from .verdict import OK, Verdict
+from .verdict import OK, CannotTry, Verdict
 
 _EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILINE)
-
-
-class CannotTry(Exception):
-    """No race would prove anything here."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +107,10 @@ def status_after_imports() -> dict[str, PatchStatus]:
     """Return what becomes of each patch on this torch, or say why no race can be tried here."""
     if not __debug__:
         raise CannotTry("The races are made of assertions. Run without -O or PYTHONOPTIMIZE.")
+    try:
+        _REGISTRY.new_user()  # which checks the environment's variables
+    except ValueError as error:
+        raise CannotTry(error) from None
     try:
         statuses, compiles = in_fresh_process(_enable_and_compile)
     except ChildFailed as error:

@@ -9,6 +9,10 @@ _NAME_WIDTH = 35
 _STOCK_WIDTH = 44
 
 
+class CannotTry(Exception):
+    """No race would prove anything here."""
+
+
 class Verdict(enum.StrEnum):
     FIXED_BY_LIBRARY = "fixed by the library"
     FIXED_IN_TORCH = "fixed in this torch"

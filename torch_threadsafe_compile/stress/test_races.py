@@ -5,8 +5,8 @@ from collections.abc import Callable
 import pytest
 
 from .._proof.races import Race, all_races
-from .._proof.trials import CannotTry, compare, status_after_imports
-from .._proof.verdict import Verdict
+from .._proof.trials import compare, status_after_imports
+from .._proof.verdict import CannotTry, Verdict
 from ._summary import PROPERTY
 
 

@@ -3,11 +3,14 @@
 import concurrent.futures
 import contextlib
 import functools
+import logging
+import os
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -41,7 +44,7 @@ class Check:
         keep_cuda_stand_in_alive()
         try:
             # Our own traces build modules, which draws random numbers.
-            with graphs.counting(), torch.random.fork_rng(devices=[]):
+            with graphs.counting(), _without_trace_records(), torch.random.fork_rng(devices=[]):
                 result = self._run_serially()
                 with contextlib.suppress(_NoUseGoingOn):
                     self._run_in_threads()
@@ -184,6 +187,12 @@ class Check:
             call.join()
         self._started.clear()
         return failed
+
+
+def _without_trace_records() -> contextlib.AbstractContextManager[object]:
+    """pytest would show hundreds of torch's empty records for TORCH_TRACE below our report."""
+    is_wanted = bool(os.environ.get("TORCH_TRACE"))
+    return mock.patch.object(logging.getLogger("torch.__trace"), "disabled", not is_wanted)
 
 
 def _warn(message: str) -> None:
