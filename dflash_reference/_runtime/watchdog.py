@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import sys
@@ -95,10 +96,17 @@ class Watchdog:
 
 def _all_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return "\n".join(
-        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-    )
+    # Python 3.11 can crash if it collects garbage while we read a running thread's frames.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return "\n".join(
+            f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+            for ident, frame in sys._current_frames().items()
+        )
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager

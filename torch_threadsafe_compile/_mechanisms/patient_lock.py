@@ -3,16 +3,15 @@
 import collections
 import itertools
 import logging
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
 from .edits import hide_from_dynamo
+from .stacks import format_frames, frames_of
 from .threads import after_fork, is_stdlib, is_within, module_of
 
 log = logging.getLogger("torch_threadsafe_compile")
@@ -171,14 +170,11 @@ def report_long_wait(
 
 
 def _format(threads: Iterable[int]) -> str:
-    frames = sys._current_frames()
-    stacks = [traceback.format_stack(frames[thread], 20) for thread in threads if thread in frames]
-    return "".join(line for stack in stacks for line in stack)
+    return "".join(format_frames(frames_of(thread)[:20]) for thread in threads)
 
 
 def _look_at(thread: int) -> _Look:
-    innermost = sys._current_frames().get(thread)
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    frames = frames_of(thread)
     stack = tuple((frame.f_code, frame.f_lineno) for frame in frames)
     modules = list(map(module_of, frames))
     in_stdlib = list(itertools.takewhile(is_stdlib, modules))

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from .stacks import innermost_frames
+
 _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
@@ -88,7 +90,7 @@ class Activity:
 def _clocks() -> dict[int, int] | None:
     """The CPU time of each other thread, or None if one's cannot be read."""
     me, threads = threading.get_ident(), threading.enumerate()
-    if sys._current_frames().keys() - {me, *(thread.ident for thread in threads)}:
+    if innermost_frames().keys() - {me, *(thread.ident for thread in threads)}:
         return None
     others = [t.native_id or 0 for t in threads if t.ident != me and t not in helpers]
     if 0 in others or (others and not _HAS_EXACT_CLOCKS):

@@ -13,6 +13,7 @@ from typing import Any
 
 from .._mechanisms import patient_lock
 from .._mechanisms.edits import Layer, SetAttribute, hide_from_dynamo
+from .._mechanisms.stacks import innermost_frames
 from .._mechanisms.threads import after_fork
 from .._mechanisms.turn import TURNS, Turn
 from .._patch import Edit, Patch, Unsupported, require
@@ -26,7 +27,7 @@ class _LockWithTurn:
         self._turn.__enter__()
         try:
             if not self.__wrapped__.acquire(timeout=patient_lock.LONG_WAIT_SECONDS):
-                patient_lock.report_long_wait("Dynamo", sys._current_frames())
+                patient_lock.report_long_wait("Dynamo", innermost_frames())
                 self.__wrapped__.acquire()
             return True
         except BaseException:

@@ -5,9 +5,10 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 
+from ..._mechanisms.stacks import format_frames, frames_of
 from ..._mechanisms.threads import helpers, is_within, module_of
 from .calls import Call
 from .results import differences
@@ -20,8 +21,8 @@ _FRAMES_OF_BYSTANDERS = 6
 
 def findings_of(call: Call, serial: list[Call], settings: Settings) -> Iterator[Finding]:
     if not call.future.done():
-        frame = sys._current_frames().get((call.thread and call.thread.ident) or 0)
-        yield call.name, f"did not finish in time, and stood at\n{_stack(frame)}"
+        frames = frames_of((call.thread and call.thread.ident) or 0)
+        yield call.name, f"did not finish in time, and stood at\n{_stack(frames)}"
     elif (error := call.future.exception()) is not None:
         yield call.name, f"raised\n{_traceback(error)}"
     else:
@@ -34,10 +35,9 @@ def findings_of(call: Call, serial: list[Call], settings: Settings) -> Iterator[
 def bystanders(calls: list[Call]) -> Iterator[Finding]:
     """A stuck call may be waiting for a thread that is not ours."""
     known = {threading.current_thread(), *helpers, *(call.thread for call in calls)}
-    frames = sys._current_frames()
     for thread in threading.enumerate():
-        if thread not in known and thread.ident in frames:
-            stack = _stack(frames[thread.ident], _FRAMES_OF_BYSTANDERS)
+        if thread not in known and (frames := frames_of(thread.ident or 0)):
+            stack = _stack(frames, _FRAMES_OF_BYSTANDERS)
             yield repr(thread.name), f"(not started by the check) stood at\n{stack}"
 
 
@@ -60,14 +60,9 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()
 
 
-def _stack(innermost: FrameType | None, limit: int = sys.maxsize) -> str:
-    frames = list(traceback.walk_stack(innermost))[::-1] if innermost else []
-    shown = list(itertools.dropwhile(lambda pair: _is_ours(pair[0]), frames)) or frames
-    return _format(shown[-limit:])
-
-
-def _format(frames: Iterable[tuple[FrameType, int]]) -> str:
-    return "".join(traceback.StackSummary.extract(iter(frames)).format()).rstrip()
+def _stack(frames: list[FrameType], limit: int = sys.maxsize) -> str:
+    shown = list(itertools.dropwhile(_is_ours, reversed(frames)))[::-1] or frames
+    return format_frames(shown[:limit]).rstrip()
 
 
 def _is_ours(frame: FrameType) -> bool:

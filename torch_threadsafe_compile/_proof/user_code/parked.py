@@ -2,13 +2,13 @@
 
 import concurrent.futures
 import linecache
-import sys
 import time
 from collections.abc import Callable
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..._mechanisms.stacks import innermost_frames
 from ..._mechanisms.threads import module_of
 from ..._mechanisms.turn import TURNS
 from ..interleaving import PATIENCE
@@ -60,6 +60,6 @@ def _someone_is_at_dynamos_lock() -> bool:
     """That lock is written in C, so a thread that waits for it stands at the `with` line."""
     return any(
         "compile_lock" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        for frame in sys._current_frames().values()
+        for frame in innermost_frames().values()
         if module_of(frame).startswith("torch.")
     )

@@ -1,0 +1,45 @@
+"""Read the stacks of threads that are running.
+
+Python 3.11 may collect garbage while it makes the object for a frame. If a finalizer then hands
+over the GIL, the frame's thread can return from it, and the object points at freed memory.
+"""
+
+import functools
+import gc
+import operator
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)
+    return frames
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """Innermost first."""
+    frames, frame = [], innermost_frames().get(thread)
+    while frame is not None:
+        frames.append(frame)
+        frame = _without_collecting(functools.partial(getattr, frame, "f_back"))
+    return frames
+
+
+def format_frames(frames: list[FrameType]) -> str:
+    summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in reversed(frames))
+    return "".join(summary.format())
+
+
+def _without_collecting(function_in_c: Callable[[], Any]) -> Any:
+    # No bytecode runs between the three calls, so no other thread sees the collector off.
+    calls = map(operator.call, (gc.disable, function_in_c, gc.enable))
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return function_in_c()
+    try:
+        return list(calls)[1]
+    except BaseException:
+        gc.enable()
+        raise
