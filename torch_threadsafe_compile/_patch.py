@@ -36,6 +36,9 @@ class Patch:
     # It relies on behaviour that no check can see, so only a tested release gets it by default.
     # The same goes for any patch that swaps code.
     emulates: bool = False
+    # Patches without which this one would do harm. Each comes earlier in the table. This one waits
+    # for them, and is left out if one of them is.
+    needs: tuple[str, ...] = ()
 
 
 def torch_release() -> tuple[int, ...]:

@@ -153,13 +153,18 @@ class Registry:
     def _apply_ready(self) -> None:
         self._mend()
         for patch in self._patches:
-            if patch.module in self._imported and patch.name not in self._outcomes:
+            is_ready = patch.module in self._imported and self._outcomes.keys() >= set(patch.needs)
+            if is_ready and patch.name not in self._outcomes:
                 self._outcomes[patch.name] = self._apply(patch)
 
     def _apply(self, patch: Patch) -> PatchStatus:
         skip, allow_untested = self._choices
         if patch.name in skip:
             return {"state": "skipped", "reason": f"left out by enable(skip=...) or {SKIP}"}
+        for name in patch.needs:
+            needed = self._outcomes[name]
+            if needed["state"] not in ("applied", "not needed"):
+                return {"state": needed["state"], "reason": f"it needs {name}: {needed['reason']}"}
         try:
             edits = patch.plan(self._imported[patch.module])
         except NotNeeded as reason:

@@ -331,3 +331,22 @@ def test_a_python_without_the_gil_gets_one_warning():
     library.enable()
     library.enable()
     assert log.getvalue().count("PYTHON_GIL=1") == 1
+
+
+@fresh
+def test_a_patch_is_left_out_with_one_that_it_needs():
+    patches = [
+        Patch("base", "json", lambda _: []),
+        Patch("top", "sys", lambda _: [], needs=("base",)),
+    ]
+    library._REGISTRY = Registry(patches)
+    with library.enabled(skip="base"):
+        assert library.status()["top"]["state"] == "skipped"
+        assert library.status()["top"]["reason"].startswith("it needs base")
+    with library.enabled():
+        assert states() == {"applied"}
+
+
+def test_what_a_patch_needs_comes_before_it():
+    for index, patch in enumerate(PATCHES):
+        assert set(patch.needs) <= {earlier.name for earlier in PATCHES[:index]}, patch.name
