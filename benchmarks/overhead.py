@@ -46,6 +46,10 @@ def model() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8))
 
 
+def attend(x: torch.Tensor) -> torch.Tensor:
+    return nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)
+
+
 def warm(function: Callable[[torch.Tensor], object]) -> Timer:
     function(X)
     return lambda: min(timeit.repeat(lambda: function(X), number=200, repeat=3)) / 200
@@ -71,6 +75,9 @@ CASES: dict[str, Callable[[], Timer]] = {
     "warm x + 1, Inductor, fullgraph": lambda: warm(torch.compile(lambda x: x + 1, fullgraph=True)),
     "warm compiled module": lambda: warm(torch.compile(model())),
     "eager module": lambda: warm(model()),
+    "attention without dropout": lambda: warm(attend),
+    "random op, rand_like": lambda: warm(torch.rand_like),
+    "random op, dropout": lambda: warm(nn.functional.dropout),
     "cold compile, aot_eager": lambda: cold("aot_eager"),
     "cold compile, Inductor": lambda: cold("inductor"),
 }
@@ -133,7 +140,10 @@ def main() -> None:
             pairs = [pair for _ in range(3) for pair in time_pairs(case, duration)]
             low, ratio, high = statistics.quantiles(library / stock for stock, library in pairs)
             stock = statistics.median(stock for stock, _ in pairs) * 1e6
-            print(f"{case}: {ratio:.3f}x of {stock:,.0f} us (quartiles {low:.2f} to {high:.2f})")
+            print(
+                f"{case}: {ratio:.3f}x of {stock:,.0f} us, or {stock * (ratio - 1):+,.1f} us "
+                f"(quartiles {low:.2f} to {high:.2f})"
+            )
     for modules in ("torch", "torch._inductor.compile_fx, torch.export._trace"):
         if options.only in (label := f"start-up after importing {modules}"):
             print(f"{label}: {start_up(modules):.3f} s")

@@ -125,6 +125,8 @@ class Registry:
         if self._users:
             if outcome:
                 return outcome.copy()
+            if patch.module in self._imported:
+                return {"state": "pending", "reason": f"it needs {' and '.join(patch.needs)}"}
             return {"state": "pending", "reason": f"{patch.module} is not imported yet"}
         if outcome and outcome["state"] == "applied":
             return {"state": "applied", "reason": "until the trace or compile under way ends"}

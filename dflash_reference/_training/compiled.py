@@ -56,7 +56,7 @@ def _padded_context(
 
 
 def _checkpointed(*args: Any, **kwargs: Any) -> Tensor:
-    # The layers draw no random numbers, and restoring the generator would rewind other threads.
+    # The layers draw no random numbers, so there is no state to restore.
     output: Tensor = checkpoint(
         Layer.forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs
     )

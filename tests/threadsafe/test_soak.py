@@ -1,5 +1,6 @@
 """Free-running threads, each checking its own results. SOAK_ROUNDS makes the run longer."""
 
+import functools
 import io
 import math
 import os
@@ -10,9 +11,11 @@ import types
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe_compile as library
 from tests.harness import in_fresh_process, spawn
@@ -66,7 +69,57 @@ TRACING = [
 ]
 
 
-def soak(seed):
+def seeded_trial(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(), nn.Linear(16, 16), nn.Dropout())
+    for reentrant in (False, True) * 4:
+        inputs = torch.randn(8, 4, requires_grad=True)
+        checkpoint(model, inputs, use_reentrant=reentrant).sum().backward()
+        with torch.random.fork_rng(devices=[]):
+            torch.rand(4)
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def unseeded_checkpoint():
+    x = torch.ones(64, requires_grad=True)
+    output = checkpoint(nn.Sequential(*[nn.Dropout(0.1)] * 8), x, use_reentrant=False)
+    output.sum().backward()
+    return torch.isclose(x.grad, output).all()
+
+
+def derivatives(model):
+    def output(weights):
+        return torch.func.functional_call(model, weights, X)
+
+    weights = {name: weight.detach() * 2 for name, weight in model.named_parameters()}
+    return torch.func.jvp(output, (weights,), (weights,)), torch.func.jacfwd(model)(X)
+
+
+def load(folder, dtype):
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    return [*model.parameters(), *model.buffers(), model(torch.arange(4)[None]).logits]
+
+
+def against_serial_runs(model, folder):
+    """Return checks that each give, bit for bit, what they give now."""
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    works = [
+        *(functools.partial(seeded_trial, seed) for seed in (1, 2)),
+        *(functools.partial(load, folder, dtype) for dtype in (torch.bfloat16, torch.float16)),
+        *[functools.partial(derivatives, model)] * 2,
+        unseeded_checkpoint,
+    ]
+
+    def check(work, serial):
+        torch.testing.assert_close(work(), serial, rtol=0, atol=0)
+
+    return [functools.partial(check, work, work()) for work in works]
+
+
+def soak(seed, folder):
     library.enable(strict=True)
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
@@ -99,14 +152,17 @@ def soak(seed):
         assert torch._dynamo.config.recompile_limit == 99
         drawn.extend([random.random(), torch.rand((), dtype=torch.float64).item()])
 
-    def repeat(work):
-        while not stop.wait(0.002):
+    def repeat(work, pause=0.002):
+        while not stop.wait(pause):
             work()
 
+    checks = against_serial_runs(model, folder)
+    torch.manual_seed(1000 + seed)  # not the last trial's stream, which the trials will repeat
     sys.setswitchinterval(5e-4)
     bystanders = [
         spawn(repeat, work) for work in (call_warm, call_warm, call_in_scopes, look_and_draw)
     ]
+    bystanders += [spawn(repeat, check, 0.2) for check in checks]
     for tracer in [spawn(trace, random.Random(seed * 3 + index)) for index in range(3)]:
         tracer.result()
     stop.set()
@@ -118,5 +174,5 @@ def soak(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_soak(seed):
-    in_fresh_process(soak, seed, patience=160 * ROUNDS)
+def test_soak(seed, tmp_path):
+    in_fresh_process(soak, seed, tmp_path, patience=160 * ROUNDS)

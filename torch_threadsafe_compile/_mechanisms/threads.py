@@ -1,31 +1,22 @@
-"""Which other threads there are, and whether they have run."""
+"""Which other threads there are, and who called."""
 
 import functools
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from .stacks import innermost_frames
-
 _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
-_starts = 0
-_settled_at = 0.0
+_starts = 0  # by the user's code. A thread may come and go between two looks.
 
 
 def count_start() -> None:
     global _starts
     _starts += 1
-
-
-def starts() -> int:
-    """How many threads the user's code has started. One may come and go between two looks."""
-    return _starts
 
 
 def single_threaded() -> bool:
@@ -68,54 +59,14 @@ def is_stdlib(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
-class Activity:
-    """Tells whether another thread has run since this was made. When in doubt, one has.
-
-    A thread whose CPU clock stood still has drawn no random number and changed no setting.
-    """
+class Solitude:
+    """Tells whether the user's code has had one thread ever since this was made."""
 
     def __init__(self) -> None:
-        global _settled_at
-        self._before = _clocks()
-        if self._before and time.monotonic() - _settled_at > 0.05:
-            # A thread that has just started this one needs a moment to reach its `join`.
-            time.sleep(0.0005)
-            _settled_at, self._before = time.monotonic(), _clocks()
-        self._starts = _starts
+        self._was_alone, self._starts = single_threaded(), _starts
 
-    def others_ran(self) -> bool:
-        return _starts != self._starts or self._before is None or _clocks() != self._before
-
-
-def _clocks() -> dict[int, int] | None:
-    """The CPU time of each other thread, or None if one's cannot be read."""
-    me, threads = threading.get_ident(), threading.enumerate()
-    if innermost_frames().keys() - {me, *(thread.ident for thread in threads)}:
-        return None
-    others = [t.native_id or 0 for t in threads if t.ident != me and t not in helpers]
-    if 0 in others or (others and not _HAS_EXACT_CLOCKS):
-        return None
-    try:
-        return {native_id: _cpu_time(native_id) for native_id in others}
-    except OSError:
-        return None
-
-
-def _cpu_time(native_id: int) -> int:
-    # Linux's name for the clock. `pthread_getcpuclockid` can crash on a thread that has ended.
-    return time.clock_gettime_ns(~native_id << 3 | 6)
-
-
-def _has_exact_clocks() -> bool:
-    """Some sandboxes count CPU time in ticks, between which a thread can run unseen."""
-    try:
-        me = threading.get_native_id()
-        return sys.platform == "linux" and len({_cpu_time(me) for _ in range(4)}) == 4
-    except OSError:
-        return False
-
-
-_HAS_EXACT_CLOCKS = _has_exact_clocks()
+    def has_lasted(self) -> bool:
+        return self._was_alone and self._starts == _starts and single_threaded()
 
 
 def after_fork(action: Callable[[], None]) -> None:

@@ -1,75 +1,100 @@
-"""The generators and settings that Dynamo saves before a trace and restores after (every release).
+"""The generators and settings that a compile saves and restores (every release).
 
 Other threads draw the same random numbers twice, and lose a seed, a default dtype, a TF32
-precision or deterministic mode that they set in the meantime.
+precision or deterministic mode that they set in the meantime. A compile now draws from a copy of
+its stream, restores only what it changed itself, and starts again if another thread changes one.
 """
 
-import inspect
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._mechanisms import restarts
 from .._mechanisms.code_swap import rebind_globals
-from .._mechanisms.edits import View, WrapFunction
-from .._mechanisms.saved_state import generators, restoring, saving
-from .._mechanisms.threads import Activity
+from .._mechanisms.edits import View
+from .._mechanisms.rng_streams import forking
+from .._mechanisms.settings import Changes, report_collision
+from .._mechanisms.threads import Solitude
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
-_ATTEMPTS = 5
+
+class _Saved(NamedTuple):
+    changes: Changes
+    solitude: Solitude
+    value: object
+
+
+def _saving(owner: object, getters: list[str], setters: list[str]) -> dict[str, Any]:
+    """Stand-ins for the functions with which Dynamo saves and restores settings."""
+
+    def getter(name: str) -> Callable[..., _Saved]:
+        return lambda *args: _Saved(Changes(), Solitude(), getattr(owner, name)(*args))
+
+    def setter(name: str) -> Callable[..., None]:
+        def restore(*args: Any, **kwargs: Any) -> None:
+            changes, solitude, value = args[-1]
+            if solitude.has_lasted() or (changes.by_this_thread() and not changes.by_another()):
+                getattr(owner, name)(*args[:-1], value, **kwargs)
+
+        return restore
+
+    return {name: getter(name) for name in getters} | {name: setter(name) for name in setters}
 
 
 def _view_of(torch: ModuleType) -> View:
+    in_torch = _saving(
+        torch,
+        ["get_default_dtype", "are_deterministic_algorithms_enabled"],
+        ["set_default_dtype", "use_deterministic_algorithms"],
+    )
+    in_c = _saving(
+        torch._C,
+        ["_get_fp32_precision_getter"],
+        ["_set_fp32_precision_setter", "_set_deterministic_algorithms"],
+    )
+    in_backends = _saving(  # from 2.16
+        torch.backends, ["_get_fp32_precision_state"], ["_set_fp32_precision_state"]
+    )
     return View(
         torch,
-        **generators(torch),
-        **saving(torch, "get_default_dtype", "are_deterministic_algorithms_enabled"),
-        **restoring(torch, "set_default_dtype", "use_deterministic_algorithms"),
-        _C=View(
-            torch._C,
-            **saving(torch._C, "_get_fp32_precision_getter"),
-            **restoring(torch._C, "_set_fp32_precision_setter", "_set_deterministic_algorithms"),
-        ),
-        backends=View(  # from 2.16
-            torch.backends,
-            **saving(torch.backends, "_get_fp32_precision_state"),
-            **restoring(torch.backends, "_set_fp32_precision_state"),
-        ),
+        **forking(torch, for_compile=True),
+        **in_torch,
+        _C=View(torch._C, **in_c),
+        backends=View(torch.backends, **in_backends),
     )
 
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
     settings_now = require(convert_frame, "GlobalStateGuard")
-    signature = inspect.signature(own_function(convert_frame, "_compile"))
 
     class OwnChangesOnly:
         """Stands in for the check that the compile has left the settings as it found them."""
 
         def __init__(self) -> None:
-            self._activity, self._settings = Activity(), settings_now()
+            self._solitude, self._settings = Solitude(), settings_now()
             self.reason = self._settings.reason
 
         def check(self) -> bool:
-            return self._settings.check() or self._activity.others_ran()
+            return self._settings.check() or not self._solitude.has_lasted()
 
-    def until_settings_hold(
-        compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any
-    ) -> Any:
+    def watch_settings() -> Callable[[], str | None]:
         """A graph that was traced across a change of settings fits neither old nor new."""
-        is_export = signature.bind(*args, **kwargs).arguments["export"]  # has no second try
-        for _ in range(0 if is_export else _ATTEMPTS - 1):
-            settings, activity = settings_now(), Activity()
-            try:
-                result = compile_(*args, **kwargs)
-            except Exception:
-                if settings.check() or not activity.others_ran():
-                    raise
-            else:
-                if settings.check() or not activity.others_ran():
-                    return result
-            vars(convert_frame)["initial_global_state"] = settings_now()
-        return compile_(*args, **kwargs)
+        changes, solitude, settings = Changes(), Solitude(), settings_now()
+
+        def what_changed() -> str | None:
+            if change := changes.by_another():  # even if it has been put back
+                report_collision(
+                    change.setting,
+                    f"Thread {change.thread!r} changed {change.setting} while thread "
+                    f"{threading.current_thread().name!r} was compiling.",
+                )
+                return change.setting
+            return None if settings.check() or solitude.has_lasted() else settings.reason()
+
+        return what_changed
 
     return [
         rebind_globals(
@@ -77,8 +102,18 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
             torch=_view_of(sys.modules["torch"]),
             GlobalStateGuard=OwnChangesOnly,
         ),
-        WrapFunction(convert_frame, "_compile", until_settings_hold),
+        restarts.watching(watch_settings),
     ]
 
 
-PATCH = Patch("compile_restores", "torch._dynamo.convert_frame", _plan)
+def _plan_backends(utils: ModuleType) -> list[Edit]:
+    """For AOTAutograd, Inductor and the recording of a CUDA graph."""
+    torch = sys.modules["torch"]
+    view = View(torch, **forking(torch, for_compile=True))
+    return [rebind_globals(own_function(utils, "preserve_rng_state"), torch=view)]
+
+
+PATCHES = (
+    Patch("compile_restores", "torch._dynamo.convert_frame", _plan, needs=("shared_settings",)),
+    Patch("backend_restores", "torch._dynamo.utils", _plan_backends, needs=("thread_starts",)),
+)

@@ -1,15 +1,17 @@
-"""Who starts threads, which the patches that leave restores out need to know (every release).
+"""Who starts threads and pool tasks, and when they end, which other patches need to know.
 
-A thread that starts and ends within a compile leaves no clock to read, and its draws would be
-undone. Threads that torch starts for itself, on the other hand, must not count as company.
+A seed belongs to the thread or task that set it, and reaches those that it starts. Threads that
+torch starts for itself must not count as company.
 """
 
+import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._mechanisms import threads
+from .._mechanisms import tasks, threads
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch
@@ -26,13 +28,52 @@ def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwarg
         threads.helpers.add(thread)
     elif thread not in threads.helpers:
         threads.count_start()
+    tasks.note_start(thread)
     start(*args, **kwargs)
 
 
+def _end(delete: Callable[[], None], _thread: threading.Thread, _args: Any, _kwargs: Any) -> None:
+    try:
+        tasks.note_end()
+    finally:
+        delete()
+
+
 def _plan(_torch: ModuleType) -> list[Edit]:
-    edit = WrapFunction(threading.Thread, "start", _start)
     hide_from_dynamo(_start, with_callees=True)
-    return [edit]
+    return [
+        WrapFunction(threading.Thread, "_delete", _end),
+        WrapFunction(threading.Thread, "start", _start),
+    ]
 
 
-PATCH = Patch("thread_starts", "torch", _plan)
+def _as_task(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(tasks.run_in_pool, tasks.starter(), function)
+
+
+def _submit(submit: Callable[..., Any], _executor: object, args: Any, kwargs: Any) -> Any:
+    return submit(*map(_as_task, args[:1]), *args[1:], **kwargs)
+
+
+def _plan_executor(executors: ModuleType) -> list[Edit]:
+    return [WrapFunction(executors.ThreadPoolExecutor, "submit", _submit)]
+
+
+def _with_task(method: Callable[..., Any], pool: object, args: Any, kwargs: Any) -> Any:
+    if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
+        return method(*args, **kwargs)
+    if "func" in kwargs:
+        return method(*args, **{**kwargs, "func": _as_task(kwargs["func"])})
+    return _submit(method, pool, args, kwargs)
+
+
+def _plan_thread_pool(pools: ModuleType) -> list[Edit]:
+    submitters = ("apply_async", "_map_async", "imap", "imap_unordered")
+    return [WrapFunction(pools.Pool, name, _with_task) for name in submitters]
+
+
+PATCHES = (
+    Patch("thread_starts", "torch", _plan),
+    Patch("executor_tasks", "concurrent.futures.thread", _plan_executor, needs=("thread_starts",)),
+    Patch("thread_pool_tasks", "multiprocessing.pool", _plan_thread_pool, needs=("thread_starts",)),
+)

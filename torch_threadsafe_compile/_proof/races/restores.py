@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..interleaving import PATIENCE, spawn
 from . import race
 from .support import ON_A_GPU, Pause, X, compile_cold, while_parked
 
@@ -42,6 +43,11 @@ def _check_draws_go_on(parked_work: Callable[[Pause], object], draw: Callable[[]
     expected = [draw(), draw()]
     seed()
     assert [while_parked(parked_work, draw), draw()] == expected, _REWOUND
+    seed()
+    torch._dynamo.reset()
+    drawn: list[object] = []
+    parked_work(lambda: drawn or drawn.append(spawn(draw).result(PATIENCE)))  # and the other way
+    assert [*drawn, draw()] == expected, _REWOUND
 
 
 @race("compile_restores", _REWOUND)
@@ -74,12 +80,12 @@ def draws_of_a_short_lived_thread() -> None:
     drawn = []
 
     def draw_in_a_worker() -> None:
-        worker = threading.Thread(target=lambda: drawn.append(draw_torch()))
+        worker = threading.Thread(target=lambda: drawn.append((draw_torch(), random.random())))
         worker.start()
         worker.join()
 
     compile_cold(draw_in_a_worker)
-    assert draw_torch() != drawn[0], _REWOUND
+    assert draw_torch() != drawn[0][0] and random.random() != drawn[0][1], _REWOUND
 
 
 @race("compile_restores", "the default dtype was undone")

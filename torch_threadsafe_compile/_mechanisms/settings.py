@@ -1,0 +1,76 @@
+"""Who changes the settings that C++ keeps for the whole process, and reports of collisions."""
+
+import threading
+from typing import NamedTuple
+
+from . import tasks
+from .patient_lock import log
+from .threads import single_threaded
+from .turn import TURNS
+
+_REMEDY = "Set it once, before threads start, or give each setting a process of its own."
+
+
+class _Claim(NamedTuple):
+    """A thread's assignment, which it counts on until it ends or puts back what it found."""
+
+    task: tasks.Task
+    thread: str
+    at: int
+    found: object
+
+
+class _Change(NamedTuple):
+    at: int
+    setting: str
+    thread: str
+
+
+_claims: dict[str, _Claim] = {}
+_changes: dict[int, _Change] = {}  # each thread's latest, of the settings that shape a graph
+_reported: set[str] = set()
+
+
+def report_collision(state: str, what_happened: str, remedy: str = _REMEDY) -> None:
+    if state not in _reported:
+        _reported.add(state)
+        log.warning("%s torch has one value for all threads. %s", what_happened, remedy)
+
+
+def note_assignment(setting: str, before: object, after: object, *, shapes_graphs: bool) -> None:
+    thread, task = threading.current_thread().name, tasks.current().worker
+    if shapes_graphs and before != after:
+        _changes[threading.get_ident()] = _Change(next(tasks.ticks), setting, thread)
+    if TURNS.is_mine() or single_threaded():  # a trace puts back what it sets
+        return
+    claim = _claims.get(setting)
+    if claim and claim.task is task:
+        if after == claim.found:
+            _claims.pop(setting, None)
+        return
+    if claim and before != after and not claim.task.has_ended and not _is_handed_down(claim, task):
+        report_collision(
+            setting,
+            f"Thread {thread!r} changed {setting} to {after}, while thread {claim.thread!r}, "
+            f"which had set it to {before}, was still at work.",
+        )
+    _claims[setting] = _Claim(task, thread, next(tasks.ticks), before)
+
+
+def _is_handed_down(claim: _Claim, task: tasks.Task) -> bool:
+    return claim.at < task.began and claim.task in task.lineage()
+
+
+class Changes:
+    """Tells who has changed a setting that shapes graphs since this was made."""
+
+    def __init__(self) -> None:
+        self._since = next(tasks.ticks)
+
+    def by_this_thread(self) -> bool:
+        change = _changes.get(threading.get_ident())
+        return change is not None and change.at > self._since
+
+    def by_another(self) -> _Change | None:
+        others = (it for thread, it in list(_changes.items()) if thread != threading.get_ident())
+        return next((change for change in others if change.at > self._since), None)

@@ -1,0 +1,117 @@
+"""Which thread or pool task is running, and who started it."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from .inherited import Inherited
+
+T = TypeVar("T")
+ticks = itertools.count()  # orders events among threads
+
+
+class Task:
+    """The work of one thread, or one call that a thread pool makes."""
+
+    def __init__(self, parent: "Task | None") -> None:
+        self.parent, self.began, self.has_ended = parent, next(ticks), False
+        self.worker = self  # in a block, the task that entered it
+        self.streams: dict[Any, Any] = {}  # of random numbers, by generator
+        for task in self.lineage():  # or a timer that starts the next would keep them all
+            while task.parent and task.parent.has_ended and not task.parent.streams:
+                task.parent = task.parent.parent
+
+    def lineage(self) -> Iterator["Task"]:
+        task: Task | None = self
+        while task:
+            yield task
+            task = task.parent
+
+    def end(self) -> None:
+        for generator in list(self.streams):
+            generator.hand_back(self)
+        self.has_ended = True
+
+
+class Block(Task):
+    """A stretch of the current task that has random numbers of its own."""
+
+    def __init__(self, *, is_inherited: bool) -> None:
+        super().__init__(current())
+        self.worker, self.is_inherited = current().worker, is_inherited
+        share_with_autograd()
+        self._outer, _here.task = _here.task, self
+
+    def end(self) -> None:
+        self.streams.clear()
+        self.has_ended = True
+        while isinstance(block := _here.task, Block) and block.has_ended:
+            _here.task = block._outer
+
+
+class _Here(threading.local):
+    task: Task | None = None
+
+
+MAIN = Task(None)
+_here = _Here()
+_callers: Inherited[dict[str, Any]] | None = None
+
+
+def current() -> Task:
+    """The innermost task or block. In autograd's threads, it is that of `backward`'s caller."""
+    if task := _here.task:
+        return task
+    if _works_for_autograd():
+        caller = _callers.peek() if _callers else None
+        return (caller or {}).get("task") or MAIN
+    thread = threading.current_thread()
+    is_main = thread is threading.main_thread()
+    task = _here.task = vars(thread).get("_threadsafe_task") or (MAIN if is_main else Task(MAIN))
+    return task
+
+
+def _works_for_autograd() -> bool:
+    is_foreign = isinstance(threading.current_thread(), threading._DummyThread)
+    return is_foreign and sys.modules["torch"]._C._current_graph_task_id() >= 0
+
+
+def share_with_autograd() -> None:
+    """Let backward passes that this thread starts from now on see its task."""
+    global _callers
+    _callers = _callers or Inherited(lambda: vars(_here))
+    if not _works_for_autograd():
+        _callers.get()
+
+
+def starter() -> Task:
+    """The parent of a thread that is started now, or of a task that is submitted now."""
+    return next(t for t in current().lineage() if not isinstance(t, Block) or t.is_inherited)
+
+
+def note_start(thread: threading.Thread) -> None:
+    vars(thread)["_threadsafe_task"] = Task(starter())
+
+
+def note_end() -> None:
+    current().worker.end()
+    vars(threading.current_thread()).pop("_threadsafe_task", None)
+
+
+def run_as(task: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    earlier, _here.task = _here.task, task
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _here.task = earlier
+
+
+def run_in_pool(submitter: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Run a call as a task. A seed from the pool's initializer outranks the submitter's."""
+    task = Task(current() if current().streams else submitter)
+    try:
+        return run_as(task, function, *args, **kwargs)
+    finally:
+        task.end()
