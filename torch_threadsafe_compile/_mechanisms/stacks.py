@@ -6,8 +6,10 @@ over the GIL, the frame's thread can return from it, and the object points at fr
 
 import functools
 import gc
+import itertools
 import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
@@ -21,11 +23,32 @@ def innermost_frames() -> dict[int, FrameType]:
 
 def frames_of(thread: int) -> list[FrameType]:
     """Innermost first."""
-    frames, frame = [], innermost_frames().get(thread)
+    return frames_from(innermost_frames().get(thread))
+
+
+def frames_from(frame: FrameType | None) -> list[FrameType]:
+    frames = []
     while frame is not None:
         frames.append(frame)
         frame = _without_collecting(functools.partial(getattr, frame, "f_back"))
     return frames
+
+
+def other_threads_frames() -> dict[int, FrameType]:
+    frames = innermost_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
+def call_unless_moved(
+    innermost: dict[int, FrameType], function_in_c: Callable[[Any], object], argument: object
+) -> bool:
+    """Call it if the other threads are still in these frames, with no switch after the check."""
+    me = {threading.get_ident(): None}
+    now = map(operator.or_, map(operator.call, [sys._current_frames]), [me])
+    still = map(operator.eq, now, [innermost | me])
+    calls = map(function_in_c, itertools.compress([argument], still))
+    return bool(_without_collecting(functools.partial(list, calls)))
 
 
 def format_frames(frames: list[FrameType]) -> str:

@@ -1,6 +1,7 @@
 """The table of patches: one file for each piece of shared state."""
 
 from . import (
+    after_main,
     backend_restores,
     compile_restores,
     compile_turn,
@@ -34,7 +35,9 @@ from . import (
     module_globals,
     pre_dispatch_modes,
     python_random,
+    reset,
     restarts,
+    stale_values,
     stance,
     thread_starts,
     triton_autotuner,
@@ -51,6 +54,7 @@ PATCHES = (
     *inductor_turn.PATCHES,
     importlib_bootstrap.PATCH,
     thread_starts.PATCH,
+    *after_main.PATCHES,
     fx_tracing_flag.PATCH,
     *fx_module_methods.PATCHES,
     fx_math.PATCH,
@@ -62,6 +66,7 @@ PATCHES = (
     export_builtins.PATCH,
     export_files.PATCH,
     *restarts.PATCHES,
+    stale_values.PATCH,
     compile_restores.PATCH,
     backend_restores.PATCH,
     cuda_rng_functions.PATCH,
@@ -70,6 +75,7 @@ PATCHES = (
     config.PATCH,
     stance.PATCH,
     first_call.PATCH,
+    reset.PATCH,
     fullgraph.PATCH,
     python_random.PATCH,  # C++ also restores after the frames that `fullgraph` declines
     cuda_capture.PATCH,

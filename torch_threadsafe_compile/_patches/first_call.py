@@ -17,7 +17,23 @@ from .._mechanisms.threads import single_threaded
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
 
-_REASON = "not a compile: this entry served one call with the code that another thread compiled"
+_REASON = "not a compile: this entry was reset, or served one call with another thread's code"
+# C enters a result in the cache only after the lock is released. Dynamo's lock guards the list.
+_results: list[tuple[weakref.ref[CodeType], weakref.ref[Any]]] = []
+
+
+def on_the_way(code: CodeType) -> list[Any]:
+    """What has been compiled for `code`, and may not be in its cache yet."""
+    return list(filter(None, [result() for source, result in _results if source() is code]))
+
+
+def dead_guards() -> Any:
+    """Guards that never pass, for an entry that does not count toward the limits."""
+    guards = sys.modules["torch._dynamo.guards"].DeletedGuardManagerWrapper(_REASON)
+    guards.root.add_lambda_guard(lambda _locals: False, [_REASON], None)
+    # An entry counts toward `recompile_limit` if the frame has the objects that it names.
+    guards.id_matched_objs = {"": weakref.ref(_SecondLook)}
+    return guards
 
 
 class _SecondLook:
@@ -28,14 +44,11 @@ class _SecondLook:
         self._signature = inspect.signature(own_function(convert_frame, "_compile"))
         if {"code", "locals", "compiler_fn", "export"} - self._signature.parameters.keys():
             raise Unsupported("_compile has other parameters")
-        self._guards = sys.modules["torch._dynamo.guards"]
-        self._never_passes = require(self._guards, "DeletedGuardManagerWrapper")
+        require(sys.modules["torch._dynamo.guards"], "DeletedGuardManagerWrapper")
         self._compile_counts = require(convert_frame, "FRAME_COMPILE_COUNTER")
         self._entries = require(self._in_c, "_debug_get_cache_entry_list")
         self._region = getattr(self._in_c, "get_eval_frame_isolate_recompiles_id", lambda: -1)
         self._compiled_for: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-        # C enters a result in the cache only after the lock is released.
-        self._on_the_way: list[tuple[weakref.ref[CodeType], weakref.ref[Any]]] = []
 
     def compile(self, compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         given = self._signature.bind(*args, **kwargs).arguments
@@ -52,8 +65,8 @@ class _SecondLook:
         result = compile_(*args, **kwargs)
         if result.guarded_code is not None:
             self._compiled_for[result.guarded_code.guard_manager] = purpose
-            self._on_the_way = [pair for pair in self._on_the_way if pair[1]() is not None]
-            self._on_the_way.append((weakref.ref(given["code"]), weakref.ref(result.guarded_code)))
+            _results[:] = [pair for pair in _results if pair[1]() is not None]
+            _results.append((weakref.ref(given["code"]), weakref.ref(result.guarded_code)))
         return result
 
     def cache_size(self, compute: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
@@ -73,17 +86,15 @@ class _SecondLook:
         return not collectives and not single_threaded()
 
     def _candidates(self, code: CodeType) -> Iterator[Any]:
-        results = [result() for source, result in self._on_the_way if source() is code]
+        results = on_the_way(code)
         yield from self._entries(code)
-        yield from filter(None, results)
+        yield from results
 
     def _once(self, entry: Any) -> Any:
-        guards = self._never_passes(_REASON)
-        guards.root.add_lambda_guard(lambda _locals: False, [_REASON], None)
-        # An entry counts toward `recompile_limit` if the frame has the objects that it names.
-        guards.id_matched_objs = {"": weakref.ref(_SecondLook)}
         types = sys.modules["torch._dynamo.types"]
-        return types.wrap_guarded_code(types.GuardedCode(entry.code, guards, entry.compile_id))
+        return types.wrap_guarded_code(
+            types.GuardedCode(entry.code, dead_guards(), entry.compile_id)
+        )
 
 
 def _plan(convert_frame: ModuleType) -> list[Edit]:
