@@ -1,6 +1,7 @@
 """The table of patches: one file for each piece of shared state."""
 
 from . import (
+    after_main,
     compile_restores,
     compile_turn,
     compiler_flags,
@@ -34,7 +35,10 @@ from . import (
     module_globals,
     pre_dispatch_modes,
     python_random,
+    reset,
+    restarts,
     shared_settings,
+    stale_values,
     stance,
     thread_starts,
     triton_autotuner,
@@ -53,6 +57,7 @@ PATCHES = (
     *thread_starts.PATCHES,
     *generators.PATCHES,
     *shared_settings.PATCHES,
+    *after_main.PATCHES,
     fx_tracing_flag.PATCH,
     *fx_module_methods.PATCHES,
     fx_math.PATCH,
@@ -63,6 +68,8 @@ PATCHES = (
     *module_globals.PATCHES,
     export_builtins.PATCH,
     export_files.PATCH,
+    *restarts.PATCHES,
+    stale_values.PATCH,
     *compile_restores.PATCHES,
     cuda_rng_functions.PATCH,
     graph_module_code.PATCH,
@@ -70,6 +77,7 @@ PATCHES = (
     config.PATCH,
     stance.PATCH,
     first_call.PATCH,
+    reset.PATCH,
     fullgraph.PATCH,
     python_random.PATCH,  # C++ also restores after the frames that `fullgraph` declines
     cuda_capture.PATCH,
