@@ -8,18 +8,23 @@ PYTEST_DONT_REWRITE, or pytest warns whenever this is imported before its plugin
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from ._mechanisms.counters import Stats
+from ._mechanisms.counters import snapshot as _snapshot
 from ._mechanisms.turn import TURNS as _TURNS
 from ._patches import PATCHES as _PATCHES
 from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
 from ._registry import Registry as _Registry
+from ._users import caller as _caller
 
 __all__ = [
     "PatchStatus",
+    "Stats",
     "UnsupportedPatchError",
     "UnsupportedPatchWarning",
     "disable",
     "enable",
     "enabled",
+    "stats",
     "status",
 ]
 
@@ -34,17 +39,20 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bo
     `strict` it raises `UnsupportedPatchError` instead: from this call, which then does not count,
     or from the later import.
 
-    `skip` names patches to leave out. `allow_untested` applies those that lean on torch's internals
-    to a release that we have not tested. Both hold for everyone while this call is in force.
+    `skip` names patches to leave out. `allow_untested` applies patches without their check to a
+    torch whose code we have not tested. Both hold for everyone while this call is in force.
     `TORCH_THREADSAFE_COMPILE_SKIP=name,name` and `TORCH_THREADSAFE_COMPILE_ALLOW_UNTESTED=1` in
     the environment add to them.
     """
-    _REGISTRY.add_user(_REGISTRY.new_user(strict, skip, allow_untested))
+    _REGISTRY.add_user(_REGISTRY.checked_options(strict, skip, allow_untested), _caller())
 
 
 def disable() -> None:
-    """Take back one `enable()`. The last removes the patches, once no trace or compile runs."""
-    _REGISTRY.remove_user()
+    """Take back the calling package's latest `enable()`, or the latest if it has never made one.
+
+    The last removes the patches, once no trace or compile runs.
+    """
+    _REGISTRY.take_back(_caller())
 
 
 @contextlib.contextmanager
@@ -55,8 +63,7 @@ def enabled(
 
     It nests, and any thread may enter it. The effect is process-wide while anyone is inside.
     """
-    user = _REGISTRY.new_user(strict, skip, allow_untested)
-    _REGISTRY.add_user(user)
+    user = _REGISTRY.add_user(_REGISTRY.checked_options(strict, skip, allow_untested), None)
     try:
         yield
     finally:
@@ -66,3 +73,8 @@ def enabled(
 def status() -> dict[str, PatchStatus]:
     """Return each patch's state and the reason for it, by name, as plain dicts."""
     return _REGISTRY.status()
+
+
+def stats() -> Stats:
+    """Return this process's waits for locks, restarted compiles and collisions, as plain data."""
+    return _snapshot()

@@ -1,7 +1,7 @@
 """The contract that every patch follows.
 
 A patch names one module and plans its edits once that module is imported. Planning only looks:
-it raises `NotNeeded` or `Unsupported`, or returns edits, so a patch is never half applied.
+it raises `NotNeeded` or `Unsupported`, or returns edits. If one fails, the others are undone.
 Nothing here or in a patch may import torch, since patches are planned inside import hooks.
 """
 
@@ -21,7 +21,7 @@ class Unsupported(Exception):
 
 
 class Edit(Protocol):
-    """One reversible change. Neither method may fail, import or wait for a compile."""
+    """One reversible change. Neither method may import or wait for a compile."""
 
     def apply(self) -> None: ...
 
@@ -33,9 +33,12 @@ class Patch:
     name: str
     module: str
     plan: Callable[[ModuleType], Sequence[Edit]]
-    # It relies on behaviour that no check can see, so only a tested release gets it by default.
-    # The same goes for any patch that swaps code.
+    # It stands in for some of torch's internals. Like a patch that swaps code, it is then invasive,
+    # and needs torch's code to be as in a tested release, or else to pass a check.
     emulates: bool = False
+    # As `module:qualname`, the code that it relies on besides the functions that it edits.
+    depends_on: tuple[str, ...] = ()
+    fallback: Callable[[ModuleType], Sequence[Edit]] | None = None  # a plan that is not invasive
     # Patches without which this one would do harm. Each comes earlier in the table. This one waits
     # for them, and is left out if one of them is.
     needs: tuple[str, ...] = ()

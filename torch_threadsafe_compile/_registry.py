@@ -1,28 +1,26 @@
 """Counts users, applies each patch when its module is imported, and removes them all again."""
 
-import difflib
+import contextlib
 import functools
 import importlib
-import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Literal, TypedDict
 
-from ._environment import ALLOW_UNTESTED, SKIP, is_on, skipped
+from . import _fingerprints, _self_check, _users
+from ._environment import ALLOW_UNTESTED, SKIP
 from ._import_hook import ImportHook
-from ._mechanisms.code_swap import SwapCode
 from ._mechanisms.edits import Layer
 from ._mechanisms.patient_lock import log
-from ._mechanisms.threads import after_fork
+from ._mechanisms.threads import after_fork, single_threaded
 from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported
+from ._users import Caller, Options, User
 
-TESTED_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
-_OPT_IN = f"opt in with enable(allow_untested=True) or {ALLOW_UNTESTED}=1"
+_STAYS = "it is to be skipped, but stays for as long as other threads run"
 
 
 class PatchStatus(TypedDict):
@@ -40,15 +38,6 @@ class UnsupportedPatchWarning(RuntimeWarning):
     """A patch cannot apply to this torch, so the state that it covers stays shared."""
 
 
-@dataclass(frozen=True, eq=False)
-class User:
-    """One call of `enable()`."""
-
-    strict: bool
-    skip: frozenset[str]
-    allow_untested: bool
-
-
 class Registry:
     """`_lock` guards all attributes. Import hooks take it, so its holder must never import."""
 
@@ -56,60 +45,65 @@ class Registry:
         self._patches = patches
         self._lock = threading.RLock()
         self._users: list[User] = []
-        self._choices: tuple[frozenset[str], bool] = (frozenset(), False)  # those in force
+        self._packages: set[str] = set()  # that have called `enable()`
+        self._options = self._built_with = Options()  # now, and when the first patch was applied
         self._hook = ImportHook((patch.module for patch in patches), self._on_import)
         self._imported: dict[str, ModuleType] = {}
         self._outcomes: dict[str, PatchStatus] = {}
         self._edits: list[Edit] = []
         self._warned: set[str] = set()
+        self.dependencies: dict[str, set[str]] = {}  # of each invasive patch that was planned
         after_fork(lambda: setattr(self, "_lock", threading.RLock()))
 
-    def new_user(
+    def checked_options(
         self, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False
-    ) -> User:
-        """Check the arguments of `enable()`, and add what the environment asks for."""
-        skip = frozenset([skip] if isinstance(skip, str) else skip)
+    ) -> Options:
         names = [patch.name for patch in self._patches]
-        for unknown in sorted((skip | skipped()).difference(names)):
-            source = "skip" if unknown in skip else SKIP
-            guess = difflib.get_close_matches(unknown, names, n=1)
-            hint = f"Did you mean {guess[0]!r}?" if guess else "status() lists the patches."
-            raise ValueError(f"{source}: there is no patch named {unknown!r}. {hint}")
-        return User(strict, skip | skipped(), is_on(ALLOW_UNTESTED) or allow_untested)
+        return _users.checked_options(names, strict, skip, allow_untested)
 
-    def add_user(self, user: User, *, as_first: bool = False) -> None:
+    def add_user(self, options: Options, caller: Caller | None) -> User:
         _warn_without_gil()
         self._watch_imports()
+        user = User(options, caller)
         with self._lock:
-            self._users.insert(0 if as_first else len(self._users), user)
+            self._users.insert(0 if caller is _users.AUTOMATIC else len(self._users), user)
             try:
                 self.reconcile()
-                self._report(user.strict)
+                self._report(options.strict)
             except BaseException:
                 self.remove_user(user)
                 raise
+            self._packages |= {caller.package} - {""} if caller else set()
+        return user
 
-    def remove_user(self, user: User | None = None) -> None:
-        """Take back this call, or else the latest."""
+    def remove_user(self, user: User | None) -> None:
         with self._lock:
             if user in self._users:
                 self._users.remove(user)
-            elif self._users:
-                self._users.pop()
             self.reconcile()
+
+    def take_back(self, caller: Caller) -> None:
+        with self._lock:
+            self.remove_user(_users.taken_back(self._users, caller, self._packages))
 
     def reconcile(self) -> None:
         """Bring torch in line with what users want. A trace under way calls this as it ends."""
         with self._lock:
-            wanted = (
-                frozenset().union(*(user.skip for user in self._users)),
-                any(user.allow_untested for user in self._users),
-            )
-            if self._edits and (not self._users or wanted != self._choices):
+            wanted = _users.combined(self._users)._replace(strict=False)
+            if self._edits and (
+                not self._users or (wanted != self._built_with and single_threaded())
+            ):
                 TURNS.run_if_idle(self._undo)  # all of it, since patches lie on top of each other
             if not self._edits:
-                self._choices = wanted
+                self._built_with = wanted
                 self._outcomes.clear()
+            elif wanted != self._options:  # what was left out can be added under running threads
+                self._outcomes = {
+                    name: outcome
+                    for name, outcome in self._outcomes.items()
+                    if outcome["state"] not in ("skipped", "untested")
+                }
+            self._options = wanted
             if self._users:
                 self._apply_ready()
 
@@ -123,6 +117,8 @@ class Registry:
     def _status_of(self, patch: Patch) -> PatchStatus:
         outcome = self._outcomes.get(patch.name)
         if self._users:
+            if outcome and outcome["state"] == "applied" and patch.name in self._options.skip:
+                return {"state": "applied", "reason": _STAYS}
             if outcome:
                 return outcome.copy()
             if patch.module in self._imported:
@@ -145,7 +141,7 @@ class Registry:
             self._imported[module.__name__] = module
             if self._users:
                 self._apply_ready()
-                self._report(any(user.strict for user in self._users))
+                self._report(_users.combined(self._users).strict)
 
     def _mend(self) -> None:
         for edit in self._edits:
@@ -160,28 +156,44 @@ class Registry:
                 self._outcomes[patch.name] = self._apply(patch)
 
     def _apply(self, patch: Patch) -> PatchStatus:
-        skip, allow_untested = self._choices
-        if patch.name in skip:
+        if patch.name in self._options.skip:
             return {"state": "skipped", "reason": f"left out by enable(skip=...) or {SKIP}"}
         for name in patch.needs:
             needed = self._outcomes[name]
             if needed["state"] not in ("applied", "not needed"):
                 return {"state": needed["state"], "reason": f"it needs {name}: {needed['reason']}"}
+        outcome = self._try(patch, patch.plan)
+        has_failed = outcome["state"] in ("unsupported", "untested")
+        if has_failed and patch.fallback and self._try(patch, patch.fallback)["state"] == "applied":
+            return {"state": "applied", "reason": f"in a plainer way, since {outcome['reason']}"}
+        return outcome
+
+    def _try(self, patch: Patch, plan: Callable[[ModuleType], Sequence[Edit]]) -> PatchStatus:
         try:
-            edits = patch.plan(self._imported[patch.module])
+            edits = plan(self._imported[patch.module])
+            if plan is patch.plan and (failure := self._failed_check(patch, edits)):
+                return {"state": "untested", "reason": failure}
+            with contextlib.ExitStack() as rollback:
+                for edit in edits:
+                    edit.apply()
+                    rollback.callback(edit.undo)
+                rollback.pop_all()
         except NotNeeded as reason:
             return {"state": "not needed", "reason": str(reason)}
         except Unsupported as reason:
             return {"state": "unsupported", "reason": str(reason)}
         except Exception as error:  # a release can differ in ways that no check foresaw
             return {"state": "unsupported", "reason": f"{type(error).__name__}: {error}"}
-        is_invasive = patch.emulates or any(isinstance(edit, SwapCode) for edit in edits)
-        if is_invasive and not allow_untested and not _is_tested(_torch_version()):
-            return {"state": "untested", "reason": _OPT_IN}
-        for edit in edits:
-            edit.apply()
-            self._edits.append(edit)
+        self._edits += edits
         return {"state": "applied", "reason": ""}
+
+    def _failed_check(self, patch: Patch, edits: Sequence[Edit]) -> str | None:
+        if not _fingerprints.is_invasive(patch, edits):
+            return None
+        names = self.dependencies[patch.name] = _fingerprints.dependencies(patch, edits)
+        if self._options.allow_untested or _fingerprints.match_a_release(names):
+            return None
+        return _self_check.failure_of(patch.name)
 
     def _undo(self) -> None:
         while self._edits:
@@ -189,7 +201,11 @@ class Registry:
 
     def _report(self, strict: bool) -> None:
         for name, outcome in list(self._outcomes.items()):
-            if outcome["state"] == "unsupported":
+            if outcome["state"] == "applied" and name in self._options.skip:
+                if self._is_news(name):
+                    log.warning("Patch %s: %s. Skip it before they start.", name, _STAYS)
+                continue
+            if outcome["state"] == "unsupported" and not outcome["reason"].startswith("it needs"):
                 message = (
                     f"torch_threadsafe_compile: patch {name} cannot apply to torch "
                     f"{_torch_version()}: {outcome['reason']}. The state that it covers stays "
@@ -198,19 +214,24 @@ class Registry:
                 )
             elif outcome["state"] == "untested":
                 message = (
-                    f"torch_threadsafe_compile is tested on torch {TESTED_RELEASES[0]} to "
-                    f"{TESTED_RELEASES[-1]}, not on {_torch_version()}. Patches that swap code or "
-                    "emulate internals are left out, so their state stays shared between threads; "
-                    f"status() lists them. Upgrade torch-threadsafe-compile, or {_OPT_IN} "
-                    "and check the result with: python -m torch_threadsafe_compile doctor"
+                    f"torch_threadsafe_compile: the code of torch {_torch_version()} differs from "
+                    f"the tested releases, and {_self_check.summary()}. The state that they cover "
+                    "stays shared between threads, and status() gives each reason. Upgrade "
+                    "torch-threadsafe-compile, or apply them all the same with "
+                    f"enable(allow_untested=True) or {ALLOW_UNTESTED}=1, and check the result "
+                    "with: pytest --pyargs torch_threadsafe_compile.stress"
                 )
             else:
                 continue
             if strict:
                 raise UnsupportedPatchError(message)
-            if message not in self._warned:
-                self._warned.add(message)
+            if self._is_news(message):
                 warnings.warn(message, UnsupportedPatchWarning, stacklevel=4)
+
+    def _is_news(self, message: str) -> bool:
+        is_new = message not in self._warned
+        self._warned.add(message)
+        return is_new
 
 
 @functools.cache
@@ -224,9 +245,3 @@ def _warn_without_gil() -> None:
 
 def _torch_version() -> str:
     return str(getattr(sys.modules.get("torch.version"), "__version__", "(not imported)"))
-
-
-def _is_tested(version: str) -> bool:
-    """Nightlies and vendors' builds from source lie between releases, and do not count."""
-    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", version)
-    return release is not None and release[1] in TESTED_RELEASES

@@ -3,8 +3,8 @@
 It counts as the first `enable()` whenever it comes, so that a `disable()` takes back its own.
 """
 
-from . import _REGISTRY
+from . import _REGISTRY, _users
 
 __all__: list[str] = []
 
-_REGISTRY.add_user(_REGISTRY.new_user(), as_first=True)
+_REGISTRY.add_user(_REGISTRY.checked_options(), _users.AUTOMATIC)

@@ -19,6 +19,7 @@ from .._errors import InputError, one_line
 from .._export import save_drafter
 from .._metrics import StepMetrics
 from .._report.of_run import training_prompts, write_run_report
+from .._runtime.patches import require_patches
 from .._runtime.processes import PeerLost, Processes
 from .._runtime.pulse import wait_until
 from .._runtime.threads import Crew
@@ -83,6 +84,9 @@ class Job:
         scratch = self._folder.path if self._folder.path.is_dir() else None
         step = record.step if record else 0
         plan = make_plan(config, data, info, processes.launch, step, scratch, origin.shape)
+        if plan.compile_layers:
+            on_gpu = plan.drafter_devices[0].type == "cuda"
+            require_patches(on_gpu=on_gpu, cuda_graphs=config.cuda_graphs)
         self._plan, self._resolved = (
             plan,
             dataclasses.replace(plan.resolved(), tensorboard=tensorboard),

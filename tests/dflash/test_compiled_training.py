@@ -1,5 +1,6 @@
 """Training with compiled layers in several threads, each time from an empty compile cache."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -10,7 +11,7 @@ import wrapt
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import torch_threadsafe_compile
-from dflash_reference import evaluate, train
+from dflash_reference import InputError, evaluate, train
 from dflash_reference._target import Target
 from dflash_reference._training.drafter_worker import DrafterWorker
 from dflash_reference._training.replica import Replica
@@ -186,3 +187,17 @@ def test_without_the_library_the_same_run_goes_wrong(configure_race):
     symptom = "hidden states instead of" if torch.__version__ >= "2.13" else "symbolically trace"
     with pytest.raises(ChildFailed, match=symptom):
         in_fresh_process(train_beside_a_parked_compile, configure_race(compile=True), False)
+
+
+def train_without_a_patch(config):
+    os.environ["TORCH_THREADSAFE_COMPILE_SKIP"] = "fx_tracing_flag"
+    with pytest.raises(InputError, match=r"fx_tracing_flag is skipped .* --no-compile"):
+        train(config)
+    assert not os.path.exists(config.out)
+    train(dataclasses.replace(config, compile=False))
+
+
+def test_a_compiled_run_is_refused_without_a_patch_that_it_needs(configure):
+    config = configure(compile=True, steps=1)
+    in_fresh_process(train_without_a_patch, config)
+    assert len(losses(config)) == 1

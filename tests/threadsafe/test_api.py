@@ -290,23 +290,6 @@ def test_torch_works_with_any_one_patch_left_out():
             assert traced_modules() == ["first", "second"], patch.name
 
 
-@fresh
-def test_an_untested_release_gets_the_invasive_patches_only_on_request():
-    torch.version.__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0.dev20990101"
-    code = fx._maybe_revert_all_patches.__wrapped__.__code__
-    with pytest.warns(library.UnsupportedPatchWarning, match="allow_untested=True") as caught:
-        library.enable()
-    assert len(caught) == 1
-    state_of = {name: status["state"] for name, status in library.status().items()}
-    assert state_of["first_call"] == state_of["fx_current_patcher"] == "untested"
-    assert state_of["compile_turn"] == state_of["fx_module_methods"] == "applied"
-    assert fx._maybe_revert_all_patches.__wrapped__.__code__ is code
-    with pytest.raises(library.UnsupportedPatchError, match="is tested on torch"):
-        library.enable(strict=True)
-    library.enable(strict=True, allow_untested=True)
-    assert "untested" not in states()
-
-
 def test_the_docs_list_every_patch():
     page = (ROOT / "docs/library.md").read_text()
     assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in page] == []

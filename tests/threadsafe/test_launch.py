@@ -3,10 +3,10 @@
 import os
 import signal
 import subprocess
+import sys
 import textwrap
 
 import pytest
-import torch
 
 import torch_threadsafe_compile as library
 from torch_threadsafe_compile._environment import ALLOW_UNTESTED, SKIP, SWITCH
@@ -14,6 +14,7 @@ from torch_threadsafe_compile._proof.interleaving import PATIENCE
 
 from .conftest import Venv
 from .support import fresh, states
+from .test_unfamiliar_torch import forget_all_releases
 
 RUN = ("-m", "torch_threadsafe_compile", "run")
 NO_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
@@ -216,7 +217,8 @@ def test_the_wheel_is_marked_as_typed(installed_wheel):
 
 @fresh
 def test_the_environment_adds_to_the_arguments():
-    torch.version.__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0.dev20990101"
+    forget_all_releases()
+    sys.frozen = True  # so that no check can run
     with pytest.raises(library.UnsupportedPatchError, match=f"{ALLOW_UNTESTED}=1"):
         library.enable(strict=True)
     os.environ.update({ALLOW_UNTESTED: "1", SKIP: "stance, config,"})

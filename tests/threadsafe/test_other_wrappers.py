@@ -119,8 +119,8 @@ def edited_places():
             if isinstance(edit, SetAttribute):
                 places.append((edit._owner, edit._name))
             elif isinstance(edit, SwapCode):
-                *path, name = edit._function.__qualname__.split(".")
-                module = sys.modules[edit._function.__module__]
+                *path, name = edit.function.__qualname__.split(".")
+                module = sys.modules[edit.function.__module__]
                 places.append((functools.reduce(getattr, path, module), name))
         return [place for place in dict.fromkeys(places) if can_be_wrapped(*place)]
 

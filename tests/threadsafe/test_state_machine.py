@@ -1,6 +1,7 @@
 """Any order of enabling, disabling, nesting and failing leaves torch patched or as it was."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from torch_threadsafe_compile._proof.races.support import (
 from .support import fresh, snapshot, states
 
 TRACERS = [traced_modules, compile_cold, export, lambda pause: make_fx(Pausing(pause))(X)]
-SKIPS = strategies.sets(strategies.sampled_from(["fx_math", "config", "first_call"]), max_size=1)
+SKIPS = strategies.sets(strategies.sampled_from(["fx_math", "config", "stance"]), max_size=1)
 
 
 class Interrupted(Exception):
@@ -108,6 +109,9 @@ class Users(RuleBasedStateMachine):
     @precondition(lambda self: not self.parked)
     @invariant()
     def torch_is_as_its_users_asked(self):
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join(PATIENCE)  # a skip waits for them, and then for the next trace or enable()
+        library._REGISTRY.reconcile()
         skipped = {name for name, it in library.status().items() if it["state"] == "skipped"}
         assert skipped == set().union(*(skip for _, skip in self.users))
         assert (states() == {"disabled"}) == (snapshot() == self.stock) == (not self.users)

@@ -27,17 +27,17 @@ _STRING_OR_DEFINITION = re.compile(
 
 class SwapCode:
     def __init__(self, function: FunctionType, code: CodeType, needs: dict[str, object]) -> None:
-        self._function, self._code, self._before = function, code, function.__code__
+        self.function, self._code, self._before = function, code, function.__code__
         self._needs = needs
 
     def apply(self) -> None:
         # Never taken back: a call that is under way at undo() goes on with the new code.
-        self._function.__globals__.update(self._needs)
-        self._function.__code__ = self._code
+        self.function.__globals__.update(self._needs)
+        self.function.__code__ = self._code
 
     def undo(self) -> None:
-        if self._function.__code__ is self._code:
-            self._function.__code__ = self._before
+        if self.function.__code__ is self._code:
+            self.function.__code__ = self._before
 
 
 def rebind_globals(function: FunctionType, **stand_ins: object) -> SwapCode:

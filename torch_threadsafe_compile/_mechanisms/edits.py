@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
@@ -44,13 +44,18 @@ class Layer(SetAttribute):
 
     def __init__(self, owner: object, name: str, wrapper: Any) -> None:
         super().__init__(owner, name, wrapper)
-        self._wrapper = self._last_top = wrapper
+        self.wrapper = self._last_top = wrapper
         self._look_beneath()
 
     def _look_beneath(self) -> None:
         self._before = vars(self._owner).get(self._name, _ABSENT)
-        self.beneath = self._wrapper.__wrapped__ = inspect.getattr_static(self._owner, self._name)
+        self.beneath = self.wrapper.__wrapped__ = inspect.getattr_static(self._owner, self._name)
         self._lower = layers(self.beneath, self._name)
+
+    def wrapped_functions(self) -> list[FunctionType]:
+        """The plain functions of this name that lie beneath."""
+        functions = (layer for layer in self._lower if type(layer) is FunctionType)
+        return [function for function in functions if function.__code__.co_name == self._name]
 
     def is_active(self) -> bool:
         return self._active
@@ -74,7 +79,7 @@ class Layer(SetAttribute):
 
     def _is_missing_from(self, top: object) -> bool:
         seen = layers(top, self._name)
-        if any(layer is self._wrapper for layer in seen):
+        if any(layer is self.wrapper for layer in seen):
             return False
         # A wrapper may also hide ours, so only the sight of what lay beneath shows that it is gone.
         namesakes = [layer for layer in seen if peek(layer, "__name__") == self._name]

@@ -4,7 +4,7 @@ import threading
 from typing import NamedTuple
 
 from . import tasks
-from .patient_lock import log
+from .counters import count_collision, log
 from .threads import single_threaded
 from .turn import TURNS
 
@@ -31,7 +31,9 @@ _changes: dict[int, _Change] = {}  # each thread's latest, of the settings that 
 _reported: set[str] = set()
 
 
-def report_collision(state: str, what_happened: str, remedy: str = _REMEDY) -> None:
+def report_collision(state: str, other: str, what_happened: str, remedy: str = _REMEDY) -> None:
+    """Count this thread's collision with the `other`, and log the first on each state."""
+    count_collision(state, other)
     if state not in _reported:
         _reported.add(state)
         log.warning("%s torch has one value for all threads. %s", what_happened, remedy)
@@ -51,6 +53,7 @@ def note_assignment(setting: str, before: object, after: object, *, shapes_graph
     if claim and before != after and not claim.task.has_ended and not _is_handed_down(claim, task):
         report_collision(
             setting,
+            claim.thread,
             f"Thread {thread!r} changed {setting} to {after}, while thread {claim.thread!r}, "
             f"which had set it to {before}, was still at work.",
         )

@@ -88,6 +88,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
             if change := changes.by_another():  # even if it has been put back
                 report_collision(
                     change.setting,
+                    change.thread,
                     f"Thread {change.thread!r} changed {change.setting} while thread "
                     f"{threading.current_thread().name!r} was compiling.",
                 )

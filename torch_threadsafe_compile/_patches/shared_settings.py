@@ -77,6 +77,7 @@ def _reporting(name: str, base: type[ModuleType], exporter: threading.Thread) ->
         if (thread := threading.current_thread()) is not exporter:
             settings.report_collision(
                 "export's backend switches",
+                exporter.name,
                 f"Thread {thread.name!r} called {name} while an export in thread {exporter.name!r} "
                 "had cuDNN, mkldnn and NNPACK switched off, so it got a slower kernel that rounds "
                 "differently.",

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from . import doctor_text
-from .processes import CAN_FORK, NO_NUMPY, start_fork_server
+from .processes import CAN_FORK, NO_NUMPY, start_fork_server, usable_cores
 from .verdict import CannotTry
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _PATIENCE = 30  # seconds for one side of a probe, which takes about one
-_MOST_PROCESSES = 8
 
 
 def main(*, as_json: bool) -> int:
@@ -69,7 +68,7 @@ def examine() -> dict[str, Any]:
         if (reason := race.why_not_here() or (race.slow and "slow"))
     }
     races = [race for race in all_races() if race.name not in left_out]
-    with ThreadPoolExecutor(min(_usable_cores(), _MOST_PROCESSES)) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         comparisons = list(pool.map(lambda race: compare(race, _PATIENCE), races))
     all_in_force = all(patch["state"] in ("applied", "not needed") for patch in patches.values())
     return {
@@ -109,7 +108,3 @@ def _versions() -> dict[str, str | None]:
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._environment import ALLOW_UNTESTED, SKIP
-from .._registry import TESTED_RELEASES
 from .verdict import table
 
 _WIDTH = 100
 
 _REMEDIES = {
-    "untested": f"The library is tested on torch {TESTED_RELEASES[0]} to {TESTED_RELEASES[-1]}, so "
-    f"on this one it left out its invasive patches. Run this again with {ALLOW_UNTESTED}=1. If no "
-    "fault remains then, set that for your program too.",
+    "untested": "This torch differs from the tested releases, and some patches did not pass their "
+    "check on it, so the state that they cover stays shared. Upgrade torch-threadsafe-compile. Or "
+    f"run the stress suite with {ALLOW_UNTESTED}=1, and if it passes, set that for your program.",
     "unsupported": "Some patches cannot apply to this torch, so the state that they cover stays "
     "shared. Upgrade torch-threadsafe-compile, or use a torch release that it lists.",
     "skipped": f"{SKIP} leaves patches out, so the state that they cover stays shared.",
@@ -29,7 +28,7 @@ def render(findings: Mapping[str, Any]) -> str:
         versions,
         _patches(findings["patches"]),
         _probes(findings["probes"]),
-        # Without the invasive patches most races fail, and their tracebacks would bury the remedy.
+        # The patches' reasons say what failed, and tracebacks would bury the remedy.
         *([] if "untested" in _states(findings) else _failures(findings["probes"])),
         _conclusion(findings),
     ]

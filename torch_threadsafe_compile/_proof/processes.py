@@ -26,6 +26,7 @@ PRELOAD = ["torch", "torch._dynamo", "torch._inductor.compile_fx", "torch.export
 # would be imported in place of Python's.
 _CLEAN_START = {SWITCH: "0", "PYTHONSAFEPATH": "1"}
 NO_NUMPY = "Failed to initialize NumPy"  # torch's warning; no race needs NumPy
+_MOST_PROCESSES = 8
 _environment_lock = threading.Lock()
 
 
@@ -65,6 +66,12 @@ def in_fresh_process(
     if failure:
         raise ChildFailed(failure)
     return cast(T, result)
+
+
+def usable_cores() -> int:
+    """How many processes to run at once."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _MOST_PROCESSES)
 
 
 def start_fork_server() -> None:

@@ -108,7 +108,7 @@ def status_after_imports() -> dict[str, PatchStatus]:
     if not __debug__:
         raise CannotTry("The races are made of assertions. Run without -O or PYTHONOPTIMIZE.")
     try:
-        _REGISTRY.new_user()  # which checks the environment's variables
+        _REGISTRY.checked_options()  # which checks the environment's variables
     except ValueError as error:
         raise CannotTry(error) from None
     try:

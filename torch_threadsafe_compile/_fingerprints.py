@@ -1,0 +1,66 @@
+"""Tell by its source whether the torch code that a patch depends on is that of a tested release.
+
+A fingerprint is a hash of a function's text, so it holds for every Python and any version string.
+`tools/fingerprints.py` records them.
+"""
+
+import functools
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import FunctionType
+
+from ._mechanisms.code_swap import SwapCode
+from ._mechanisms.edits import Layer
+from ._patch import Edit, Patch
+
+RECORD = Path(__file__).with_name("fingerprints.json")
+ABSENT = "absent"
+# The header, and each later line that is blank, a comment, indented further or ends the header.
+_DEFINITION = r"^( *)(?:def|class) {}\b.*\n(?:(?:\1[ )].*| *#.*)?\n)*"
+
+
+@functools.cache
+def recorded() -> dict[str, dict[str, list[str]]]:
+    """The releases that have each fingerprint, by `module:qualname`."""
+    return json.loads(RECORD.read_text())  # type: ignore[no-any-return]
+
+
+def is_invasive(patch: Patch, edits: Sequence[Edit]) -> bool:
+    return patch.emulates or any(isinstance(edit, SwapCode) for edit in edits)
+
+
+def dependencies(patch: Patch, edits: Sequence[Edit]) -> set[str]:
+    """The functions of torch's that the edits change or wrap, and those that the patch names."""
+    functions: list[FunctionType] = []
+    for edit in edits:
+        if isinstance(edit, SwapCode):
+            functions.append(edit.function)
+        elif isinstance(edit, Layer):
+            functions += edit.wrapped_functions()
+    names = {f"{it.__globals__.get('__name__')}:{it.__code__.co_qualname}" for it in functions}
+    return {name for name in names if re.match("torch[.:]", name)} | set(patch.depends_on)
+
+
+def match_a_release(names: Iterable[str]) -> bool:
+    releases = [set(recorded().get(name, {}).get(fingerprint(name), ())) for name in names]
+    return not releases or bool(set.intersection(*releases))
+
+
+@functools.cache
+def fingerprint(name: str) -> str:
+    module, _, qualname = name.partition(":")
+    path = torch_folder().parent.joinpath(*module.split("."))
+    path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    text = path.read_text("utf-8") if path.is_file() else ""
+    for part in qualname.replace(".<locals>", "").split("."):
+        text = "".join(found[0] for found in re.finditer(_DEFINITION.format(part), text, re.M))
+    code = re.sub(r"^ *(#.*)?\n|  # .*", "", text, flags=re.M)
+    return hashlib.sha256(code.encode()).hexdigest()[:10] if code else ABSENT
+
+
+def torch_folder() -> Path:
+    return Path(sys.modules["torch"].__path__[0])

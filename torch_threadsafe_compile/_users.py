@@ -1,0 +1,77 @@
+"""The calls of `enable()` that are in force, and which of them a `disable()` takes back."""
+
+import difflib
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ._environment import ALLOW_UNTESTED, SKIP, is_on, skipped
+from ._mechanisms.threads import callers, is_stdlib, module_of
+
+
+class Options(NamedTuple):
+    strict: bool = False
+    skip: frozenset[str] = frozenset()
+    allow_untested: bool = False
+
+
+class Caller(NamedTuple):
+    package: str
+    module: str
+    thread: int
+
+
+@dataclass(frozen=True, eq=False)
+class User:
+    """One call of `enable()`. An `enabled()` block has no caller, since only its end removes it."""
+
+    options: Options
+    caller: Caller | None
+
+
+def checked_options(
+    patches: Sequence[str], strict: bool, skip: Iterable[str], allow_untested: bool
+) -> Options:
+    """Check the arguments of `enable()`, and add what the environment asks for."""
+    skip = frozenset([skip] if isinstance(skip, str) else skip)
+    for unknown in sorted((skip | skipped()).difference(patches)):
+        source = "skip" if unknown in skip else SKIP
+        guess = difflib.get_close_matches(unknown, patches, n=1)
+        hint = f"Did you mean {guess[0]!r}?" if guess else "status() lists the patches."
+        raise ValueError(f"{source}: there is no patch named {unknown!r}. {hint}")
+    return Options(strict, skip | skipped(), is_on(ALLOW_UNTESTED) or allow_untested)
+
+
+def combined(users: Sequence[User]) -> Options:
+    return Options(
+        any(user.options.strict for user in users),
+        frozenset().union(*(user.options.skip for user in users)),
+        any(user.options.allow_untested for user in users),
+    )
+
+
+def caller() -> Caller:
+    """Who is calling this package, perhaps through `atexit` or an `ExitStack`."""
+    modules = (m for m in map(module_of, callers()) if not is_stdlib(m))
+    module = next((m for m in modules if m.partition(".")[0] != __package__), "")
+    return Caller(module.partition(".")[0], module, threading.get_ident())
+
+
+def taken_back(users: Sequence[User], by: Caller, known_packages: set[str]) -> User | None:
+    """The latest call that is most like the caller's own.
+
+    A package that has enabled before takes back only its own calls, or the automatic one.
+    """
+
+    def likeness(user: User) -> tuple[bool, ...]:
+        pairs = list(zip(user.caller or (), by, strict=False))
+        return tuple(pairs[0][0] == by.package and mine == theirs for mine, theirs in pairs)
+
+    calls = [user for user in reversed(users) if user.caller]
+    if by.package in known_packages:
+        calls = [user for user in calls if user.caller and user.caller.package in (by.package, "")]
+    return max(calls, key=likeness, default=None)
+
+
+AUTOMATIC = Caller("", "", 0)
