@@ -186,13 +186,14 @@ class Registry:
             self._edits.pop().undo()
 
     def _report(self, strict: bool) -> None:
+        modules = {patch.name: patch.module for patch in self._patches}
         for name, outcome in list(self._outcomes.items()):
             if outcome["state"] == "unsupported":
+                package, version = _package_of(modules[name])
                 message = (
-                    f"torch_threadsafe_compile: patch {name} cannot apply to torch "
-                    f"{_torch_version()}: {outcome['reason']}. The state that it covers stays "
-                    "shared between threads. Upgrade torch-threadsafe-compile, or use a torch "
-                    "release that it lists."
+                    f"torch_threadsafe_compile: patch {name} cannot apply to {package} {version}: "
+                    f"{outcome['reason']}. The state that it covers stays shared between threads. "
+                    f"Upgrade torch-threadsafe-compile, or use a {package} release that it lists."
                 )
             elif outcome["state"] == "untested":
                 message = (
@@ -222,6 +223,14 @@ def _warn_without_gil() -> None:
 
 def _torch_version() -> str:
     return str(getattr(sys.modules.get("torch.version"), "__version__", "(not imported)"))
+
+
+def _package_of(module: str) -> tuple[str, str]:
+    """The name and version of what a patch edits. Python's modules are edited for torch's sake."""
+    name = module.partition(".")[0]
+    if name == "torch" or name in sys.stdlib_module_names:
+        return "torch", _torch_version()
+    return name, str(getattr(sys.modules.get(name), "__version__", "(of unknown version)"))
 
 
 def _is_tested(version: str) -> bool:

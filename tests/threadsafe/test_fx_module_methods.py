@@ -64,6 +64,6 @@ def module_compiled_in_a_worker_of_traced_code():
 
 def test_module_compiled_in_a_worker_of_traced_code():
     """Not in the stress suite: without this patch, it is another of ours that Dynamo trips on."""
-    race = Race(module_compiled_in_a_worker_of_traced_code, "fx_module_lookup", "_MethodPerThread")
+    race = Race(module_compiled_in_a_worker_of_traced_code, "fx_module_lookup", "_OnClass")
     assert run_trial(race, with_library=True, strict=True).failure is None
     assert run_trial(race, with_library=True, skip=[race.patch]).shows(race.symptom)

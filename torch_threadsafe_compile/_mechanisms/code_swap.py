@@ -1,4 +1,4 @@
-"""Change how a function reaches a global. This is the only module that swaps code.
+"""Change how a function reaches a global or an attribute. This is the only module that swaps code.
 
 Only a function's code changes, never its identity: from-imports, Dynamo's tables of known functions
 and every `torch.compile` wrapper made so far hold references that we could not update.
@@ -10,7 +10,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from .._patch import Unsupported
@@ -66,9 +66,10 @@ def route_through_module(
     code is compiled from the installed source, and is used only where that same source, unchanged,
     compiles to the code that is running. `values` is the object that those properties read.
     """
-    if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
-        raise Unsupported(f"in {module.__name__}, the name torch means something else")
-    needs = {"torch": sys.modules["torch"], _values_name(names): values}
+    name = module.__name__.partition(".")[0]
+    if vars(module).get(name, package := sys.modules[name]) is not package:
+        raise Unsupported(f"in {module.__name__}, the name {name} means something else")
+    needs = {name: package, _values_name(names): values}
     return [
         SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)
     ]
@@ -101,10 +102,7 @@ class _QualifyGlobals(ast.NodeTransformer):
 @functools.cache
 def _rewrite(module: ModuleType, names: frozenset[str]) -> list[tuple[CodeType, CodeType]]:
     """Return the code of each affected function, as written and as rewritten."""
-    try:
-        source, path = inspect.getsource(module), inspect.getfile(module)
-    except (OSError, TypeError):
-        raise Unsupported(f"{module.__name__} is installed without its .py file") from None
+    source, path = _source_of(module)
     tree = _parse_relevant(source, names)
     written = list(_functions(compile(tree, path, "exec", dont_inherit=True)))
     tree = _QualifyGlobals(module.__name__, names).visit(tree)
@@ -117,6 +115,66 @@ def _rewrite(module: ModuleType, names: frozenset[str]) -> list[tuple[CodeType, 
     if not pairs:
         raise Unsupported(f"no function of {module.__name__} uses {', '.join(sorted(names))}")
     return pairs
+
+
+def route_assignments(module: ModuleType, path: str, assign: Callable[..., None]) -> SwapCode:
+    """Plan to make one function call `assign` for `owner.name = value`, and for `setattr`."""
+    old, new = _rewrite_function(module, path, None)
+    return SwapCode(_live_function(module, old), new, {"_threadsafe_assign": assign})
+
+
+class _RouteAssignments(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Name:
+        node.id = "_threadsafe_assign" if node.id == "setattr" else node.id
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        match node.targets:
+            case [ast.Attribute(owner, name)]:
+                assign = ast.Name("_threadsafe_assign", ast.Load())
+                call = ast.Call(assign, [owner, ast.Constant(name), node.value], [])
+                return ast.copy_location(ast.Expr(call), node)
+        return self.generic_visit(node)
+
+
+def begin_with(module: ModuleType, path: str, statement: str, **needs: object) -> SwapCode:
+    """Plan to put a statement first in one function, which costs less than any wrapper."""
+    old, new = _rewrite_function(module, path, statement)
+    return SwapCode(_live_function(module, old), new, needs)
+
+
+@functools.cache
+def _rewrite_function(
+    module: ModuleType, path: str, first: str | None
+) -> tuple[CodeType, CodeType]:
+    """Return one function's code as written, and with `first` added or else assignments routed."""
+    source, file = _source_of(module)
+    *classes, name = path.split(".")
+    scope: ast.Module | ast.ClassDef
+    scope = tree = _parse_relevant(source, frozenset([f"def {name}("]))
+    for part in classes:
+        scope = next(it for it in scope.body if isinstance(it, ast.ClassDef) and it.name == part)
+    function = next(it for it in scope.body if isinstance(it, ast.FunctionDef) and it.name == name)
+    if classes:
+        scope.body = [function]
+
+    def compiled() -> CodeType:
+        codes = _functions(compile(tree, file, "exec", dont_inherit=True))
+        return next(code for code in codes if code.co_qualname == path)
+
+    written = compiled()
+    if first:
+        function.body[:0] = ast.increment_lineno(ast.parse(first), function.lineno - 1).body
+    else:
+        ast.fix_missing_locations(_RouteAssignments().visit(function))
+    return written, compiled()
+
+
+def _source_of(module: ModuleType) -> tuple[str, str]:
+    try:
+        return inspect.getsource(module), inspect.getfile(module)
+    except (OSError, TypeError):
+        raise Unsupported(f"{module.__name__} is installed without its .py file") from None
 
 
 def _parse_relevant(source: str, names: frozenset[str]) -> ast.Module:

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import hide_from_dynamo
-from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.overlay import assign
 from .._mechanisms.threads import after_fork
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch
@@ -68,20 +68,12 @@ def _forget_other_threads() -> None:
 after_fork(_forget_other_threads)
 
 
-class _Math(threading.local):
-    def __init__(self) -> None:
-        vars(self)["replaced"] = []
-
+class _Math:
     def __getattr__(self, name: str) -> Any:
         return getattr(math, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.replaced and self.replaced[-1] is value:
-            lift(math, name, getattr(math, name))
-            self.replaced.pop()
-        else:
-            self.replaced.append(getattr(math, name))
-            lay_over(math, name, value)
+        assign(math, name, value)
 
 
 def _plan(non_strict_utils: ModuleType) -> list[Edit]:

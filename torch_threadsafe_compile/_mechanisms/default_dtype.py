@@ -1,0 +1,140 @@
+"""A default dtype for one thread. torch has one for the whole process, in C++, which stays as it is.
+
+Inside the block, `torch.set_default_dtype` and `get_default_dtype` act on a value of this thread's,
+and a function mode gives that dtype to every result that would have taken the default.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .overlay import lay_over, lift
+
+# These are told the dtype at once: most draw random numbers, or may be large.
+_FLOAT_FACTORIES = {"empty", "zeros", "ones", "rand", "randn", "normal"}
+# The arguments of these decide between a float and an int, and their dtypes do not count.
+_SCALAR_FACTORIES = {
+    *("arange", "range", "linspace", "logspace", "full", "eye", "scalar_tensor"),
+    *("empty_strided", "empty_permuted", "fft_fftfreq", "fft_rfftfreq"),
+    *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
+}
+# These keep the dtype of an array, and give the default to Python's floats.
+_DATA_FACTORIES = {
+    *("tensor", "as_tensor", "asarray", "nested_tensor"),
+    *(f"sparse_{name}_tensor" for name in ("coo", "csr", "csc", "bsr", "bsc", "compressed")),
+}
+
+
+class _Here(threading.local):
+    dtype: Any = None
+
+
+_here = _Here()
+
+
+@contextlib.contextmanager
+def own_default_dtype() -> Iterator[None]:
+    """Keep changes of the default dtype in this thread, and drop them at the end of the block."""
+    if _here.dtype is not None:
+        yield
+        return
+    torch = sys.modules["torch"]
+    # An import inside the block may keep these for good, so they must work outside it too.
+    get, set_shared = torch.get_default_dtype, torch.set_default_dtype
+
+    def get_default_dtype() -> Any:
+        return _here.dtype or get()
+
+    def set_default_dtype(d: Any) -> None:
+        is_valid = d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        if _here.dtype is not None and is_valid:
+            _here.dtype = d
+        else:
+            set_shared(d)
+
+    with contextlib.ExitStack() as stack:
+        for function in (get_default_dtype, set_default_dtype):
+            lay_over(torch, function.__name__, function)
+            stack.callback(lift, torch, function.__name__, function)
+        # `object.__init__` refuses arguments once the class has an `__init__`.
+        lay_over(torch.Tensor, "__init__", _convert_legacy_tensor, otherwise=lambda *_, **__: None)
+        stack.callback(lift, torch.Tensor, "__init__", _convert_legacy_tensor)
+        stack.enter_context(_mode_class()())
+        stack.callback(setattr, _here, "dtype", None)
+        _here.dtype = get()
+        yield
+
+
+@functools.cache
+def _mode_class() -> type:
+    def handle(_mode: object, function: Any, _types: Any, args: Any = (), kw: Any = None) -> Any:
+        return _call(function, args, kw or {})
+
+    base = sys.modules["torch"].overrides.TorchFunctionMode
+    return type("DefaultDtypeMode", (base,), {"__torch_function__": handle})
+
+
+def _convert_legacy_tensor(tensor: Any, *args: Any, **_kwargs: Any) -> None:
+    """`torch.Tensor(2, 3)` and `torch.Tensor([0.5])` take the default too, and bypass modes."""
+    torch = sys.modules["torch"]
+    data = args[0] if args else 0
+    if type(tensor) is not torch.Tensor or torch.is_tensor(data) or torch.is_storage(data):
+        return
+    if tensor.dtype is not _here.dtype:
+        is_size = isinstance(data, torch.Size) or not hasattr(data, "__len__")
+        values = tensor if is_size else data
+        tensor.data = torch.asarray(values, dtype=_here.dtype, device=tensor.device, copy=True)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    torch = sys.modules["torch"]
+    mine, shared = _here.dtype, torch._C.get_default_dtype()
+    if mine in (None, shared) or kwargs.get("dtype") or kwargs.get("out") is not None:
+        return function(*args, **kwargs)
+    name = getattr(function, "__name__", "")
+    has_own_dtype = any(map(_decides_dtype, _leaves([*args, *kwargs.values()])))
+    if name in _FLOAT_FACTORIES and not has_own_dtype:
+        return function(*args, **kwargs | {"dtype": mine})
+    result = function(*args, **kwargs)
+    if (has_own_dtype and name not in _SCALAR_FACTORIES) or not isinstance(result, torch.Tensor):
+        return mine if name == "result_type" and result is shared and not has_own_dtype else result
+    if result.dtype not in (shared, shared.to_complex()):
+        return result
+    # Converting the result would round differently, so the call is made again.
+    if name in _SCALAR_FACTORIES or name in _DATA_FACTORIES:
+        dtype = mine.to_complex() if result.is_complex() else mine
+        return function(*args, **kwargs | {"dtype": dtype})
+    return result if name in ("float", "double", "type") else _promoted(function, args, kwargs)
+
+
+def _promoted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make a call in which integers become floats, such as a division, as type promotion would."""
+    torch = sys.modules["torch"]
+    first = 1 if function is torch.where else 0  # its condition stays a bool
+    has_tensors = any(map(torch.is_tensor, [*args[first:], *kwargs.values()]))
+
+    def promote(value: Any) -> Any:
+        if torch.is_tensor(value):
+            is_condition = function.__name__ == "where" and value.dtype is torch.bool
+            return value if is_condition else value.to(_here.dtype)
+        is_operand = not has_tensors and isinstance(value, int | float)
+        return torch.tensor(value, dtype=_here.dtype, device="cpu") if is_operand else value
+
+    return function(*map(promote, args), **{key: promote(it) for key, it in kwargs.items()})
+
+
+def _leaves(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from _leaves(value) if isinstance(value, list | tuple) else [value]
+
+
+def _decides_dtype(value: Any) -> bool:
+    """Whether it is a dtype, or an array of torch's or NumPy's that holds more than integers."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        return bool(value.is_floating_point() or value.is_complex() or value.is_quantized)
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    return isinstance(value, torch.dtype) or kind in ("f", "c")

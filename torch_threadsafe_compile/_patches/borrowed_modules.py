@@ -1,0 +1,71 @@
+"""The weights that export and `functional_call` put into a live module for a while (every release).
+
+Threads that use the same model get fake tensors, or compute with another thread's weights. Where
+other threads exist, these functions now work on a copy of the module that shares its tensors.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._mechanisms import module_copies
+from .._mechanisms.code_swap import begin_with
+from .._mechanisms.edits import Layer, WrapFunction, hide_from_dynamo
+from .._mechanisms.threads import single_threaded
+from .._mechanisms.turn import TURNS
+from .._patch import Edit, Patch, require
+
+
+def _needs_copy(module: object) -> bool:
+    # A tracer knows modules by identity, so those that it was given must stay.
+    is_traced_copy = threading.get_ident() in module_copies.in_use and TURNS.is_mine()
+    is_module = isinstance(module, sys.modules["torch"].nn.Module)
+    return is_module and not is_traced_copy and not single_threaded()
+
+
+def _plan_functional_call(stateless: ModuleType) -> list[Edit]:
+    require(stateless, "_functional_call")
+    compiler = sys.modules["torch"].compiler
+
+    def _functional_call(module: Any, *args: Any, **kwargs: Any) -> Any:  # Dynamo traces this
+        if compiler.is_dynamo_compiling() or not layer.is_active() or not _needs_copy(module):
+            return layer.beneath(module, *args, **kwargs)
+        with module_copies.copy_of(module, keep_changes=True) as copy:
+            return layer.beneath(copy, *args, **kwargs)
+
+    layer = Layer(stateless, "_functional_call", _functional_call)
+    hide_from_dynamo(_functional_call)
+    hide_from_dynamo(_needs_copy, with_callees=True)
+    module_copies.keep_from_dynamo()
+    redirect = begin_with(
+        sys.modules["torch.nn.modules.module"],
+        "Module.__getattr__",
+        "if _threadsafe_copies: self = _threadsafe_stand_in(self)",
+        _threadsafe_copies=module_copies.in_use,
+        _threadsafe_stand_in=module_copies.stand_in,
+    )
+    return [redirect, layer]
+
+
+def _export_copy(export: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+    module = args[0] if args else kwargs.get("mod")
+    if not _needs_copy(module):
+        return export(*args, **kwargs)
+    with module_copies.copy_of(module, keep_changes=False) as copy:
+        return export(copy, *args[1:], **{key: it for key, it in kwargs.items() if key != "mod"})
+
+
+def _exporters(name: str, module: str, *functions: str) -> Patch:
+    def plan(found: ModuleType) -> list[Edit]:
+        return [WrapFunction(found, function, _export_copy) for function in functions]
+
+    return Patch(name, module, plan, needs=("functional_call",))
+
+
+PATCHES = (
+    Patch("functional_call", "torch", lambda torch: _plan_functional_call(torch.nn.utils.stateless)),
+    _exporters("exported_module", "torch.export._trace", "_export", "_export_for_training"),
+    _exporters("aot_exported_module", "torch._functorch.aot_autograd", "aot_export_module"),
+)
