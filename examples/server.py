@@ -1,16 +1,20 @@
 """An embedding server: a pool of threads shares one compiled transformers model.
 
-With --stock, every request that arrives during a compile compiles the model again. A burst uses up
-Dynamo's recompile limit, and from then on texts that need a new graph get status 500.
+A second model loads in bfloat16 while the first one serves, and then answers at /second.
 
-    python server.py distilbert/distilgpt2
+With --stock, every request that arrives during a compile compiles the model again. A burst uses up
+Dynamo's recompile limit, and from then on texts that need a new graph get status 500. Requests that
+arrive while the second model loads run with bfloat16 as the default dtype, and compile again too.
+
+    python server.py distilbert/distilgpt2 --second openai-community/gpt2
     curl --parallel --parallel-immediate --data "Hello there" "http://127.0.0.1:8000/?[1-12]"
+    curl --data "Hello there" http://127.0.0.1:8000/second
 """
 
 import argparse
 import json
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -19,11 +23,12 @@ from transformers import AutoModel, AutoTokenizer
 import torch_threadsafe_compile
 
 LENGTHS = (32, 128, 512)  # texts are padded to one of these, and each compiles on its first use
+Embed = Callable[[str], list[float]]
 
 
-def load(name: str, backend: str) -> Callable[[str], list[float]]:
+def load(name: str, dtype: torch.dtype, backend: str) -> Embed:
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModel.from_pretrained(name, dtype=torch.float32)
+    model = AutoModel.from_pretrained(name, dtype=dtype)
     compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
 
     @torch.no_grad()
@@ -37,13 +42,16 @@ def load(name: str, backend: str) -> Callable[[str], list[float]]:
     return embed
 
 
-def serve(embed: Callable[[str], list[float]], port: int, pool: ThreadPoolExecutor) -> None:
+def serve(first: Embed, second: Future[Embed], port: int, pool: ThreadPoolExecutor) -> None:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             text = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if not text.strip():
                 return self.reply(400, error="send the text as the body")
+            if self.path.startswith("/second") and not second.done():
+                return self.reply(503, error="the second model is still loading")
             try:
+                embed = second.result() if self.path.startswith("/second") else first
                 embedding = pool.submit(embed, text.decode(errors="replace")).result()
             except Exception as error:
                 return self.reply(500, error=f"{type(error).__name__}: {error}")
@@ -63,6 +71,7 @@ def serve(embed: Callable[[str], list[float]], port: int, pool: ThreadPoolExecut
 def main() -> None:
     parser = argparse.ArgumentParser(description="Serve a model's embeddings on this machine.")
     parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("--second", help="the model for /second (default: the same one)")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--threads", type=int, default=12)
     parser.add_argument("--backend", default="inductor", help="aot_eager needs no C++ compiler")
@@ -70,8 +79,10 @@ def main() -> None:
     options = parser.parse_args()
     if not options.stock:
         torch_threadsafe_compile.enable()
-    with ThreadPoolExecutor(options.threads) as pool:
-        serve(load(options.model, options.backend), options.port, pool)
+    first = load(options.model, torch.float32, options.backend)
+    with ThreadPoolExecutor(options.threads) as pool, ThreadPoolExecutor(1) as loader:
+        name = options.second or options.model
+        serve(first, loader.submit(load, name, torch.bfloat16, options.backend), options.port, pool)
 
 
 if __name__ == "__main__":

@@ -51,19 +51,33 @@ def save_model(folder):
     return [output.last_hidden_state[0].mean(0).tolist() for output in outputs]
 
 
-def post(address, text):
+def post(address, text, path="/"):
     with contextlib.closing(http.client.HTTPConnection(*address, timeout=PATIENCE)) as connection:
-        connection.request("POST", "/", text)
+        connection.request("POST", path, text)
         response = connection.getresponse()
         return {"status": response.status, **json.load(response)}
 
 
-def burst_then_a_long_text(folder, *flags):
-    """The whole burst arrives during the first compile. The long text needs another."""
+def requests_beside_a_compile_and_a_load(folder, *flags):
+    """The whole burst arrives during the first compile. The long text needs another.
+
+    The second model's load waits for the burst, and then stops half way for one more request.
+    """
+    import transformers
+
     # The default reaches every thread. With the usual eight, the test would only take longer.
-    torch._dynamo.config._config["recompile_limit"].default = BURST
+    torch._dynamo.config._config["recompile_limit"].default = BURST + ("--stock" not in flags)
     gate, arrived, seen = Gate(), threading.Semaphore(0), {}
     backend, serve_forever = Counting(on_compile=gate.park), socketserver.BaseServer.serve_forever
+    before_load, in_load, loads = Gate(), Gate(), []
+    submit, post_init = ThreadPoolExecutor.submit, transformers.GPT2Model.post_init
+
+    def submit_and_hold_the_load(pool, job, *args, **kwargs):
+        if torch.bfloat16 not in args:
+            return submit(pool, job, *args, **kwargs)
+        transformers.GPT2Model.post_init = lambda model: (in_load.park(), post_init(model))
+        loads.append(submit(pool, lambda: (before_load.park(), job(*args))[1]))
+        return loads[0]
 
     def serve_our_requests(server):
         spawn(serve_forever, server, 0.01)
@@ -77,30 +91,49 @@ def burst_then_a_long_text(folder, *flags):
             assert arrived.acquire(timeout=PATIENCE)
         gate.open()
         seen["burst"] = [future.result(PATIENCE) for future in futures]
+        before_load.open()
+        wait(in_load.reached)
+        seen["beside the load"] = post(address, text)
+        seen["too early"] = post(address, text, "/second")["status"]
+        in_load.open()
+        loads[0].result(PATIENCE)
         seen["compiles"] = len(backend.compiles)
         seen["long"] = post(address, " ".join(WORDS * 20))
+        seen["second"] = post(address, text, "/second")
         server.shutdown()
 
-    with mock.patch.object(socketserver.BaseServer, "serve_forever", serve_our_requests):
+    with (
+        mock.patch.object(socketserver.BaseServer, "serve_forever", serve_our_requests),
+        mock.patch.object(ThreadPoolExecutor, "submit", submit_and_hold_the_load),
+    ):
         run_example("server.py", backend, str(folder), "--port=0", *flags)
     return seen
 
 
 def serve_both_ways(folder):
     """Each server gets a fork of this process, which saves importing transformers twice."""
-    results = [save_model(folder)]
+    results, serve = [save_model(folder)], requests_beside_a_compile_and_a_load
     for flags in ([], ["--stock"]):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            results.append(process.submit(burst_then_a_long_text, folder, *flags).result())
+            results.append(process.submit(serve, folder, *flags).result())
     return results
 
 
 def test_the_server_runs_out_of_compiles_only_on_stock_torch(tmp_path):
     (short, long), library, stock = in_fresh_process(serve_both_ways, tmp_path)
-    assert library == {"burst": [answer(short)] * BURST, "compiles": 1, "long": answer(long)}
+    second = library.pop("second")["embedding"]
+    assert second == torch.tensor(second).bfloat16().tolist() == pytest.approx(short, abs=0.05)
+    assert library == {
+        "burst": [answer(short)] * BURST,
+        "beside the load": answer(short),
+        "too early": 503,
+        "compiles": 1,
+        "long": answer(long),
+    }
     assert stock["compiles"] == BURST
-    assert stock["long"]["status"] == 500
-    assert "FailOnRecompileLimitHit" in stock["long"]["error"]
+    for request in ("beside the load", "long"):
+        assert stock[request]["status"] == 500
+        assert "FailOnRecompileLimitHit" in stock[request]["error"]
 
 
 def answer(embedding):

@@ -6,12 +6,13 @@ Now what the user's code assigns in the main thread is the default of every thre
 changes stay in the thread that made them.
 """
 
+import dis
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from .._mechanisms.edits import Actions, Layer, SetAttribute, WrapFunction, hide_from_dynamo
@@ -28,11 +29,21 @@ def _in_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _is_plain_setter(frame: FrameType) -> bool:
+    """One of serialization's. `set_default_mmap_options` is a block unless its result is dropped."""
+    if module_of(frame) != "torch.serialization" or not (caller := frame.f_back):
+        return False
+    ahead = filter(None, caller.f_code.co_code[caller.f_lasti + 2 :: 2])  # 0 is an inline cache
+    return frame.f_code.co_name.startswith("set_") or (
+        frame.f_code.co_name == "__init__" and next(ahead, 0) == dis.opmap["POP_TOP"]
+    )
+
+
 def _kind_of_write() -> str:
     """Torch makes scoped changes with plain assignments, so only the callers tell them apart."""
     function = ""
     for frame in callers():
-        if (module := module_of(frame)) == "contextlib":
+        if (module := module_of(frame)) == "contextlib" or _is_plain_setter(frame):
             continue
         if module not in _SCOPING_MODULES:
             if function == "_set_raw_values":  # from 2.15, a scope that returns its own undoing

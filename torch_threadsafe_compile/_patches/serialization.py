@@ -1,10 +1,13 @@
 """What torch's own loaders keep where all threads see it (every release).
 
 The first thread to leave `safe_globals` takes the class off everyone's list, and meanwhile all may
-load it. To 2.13, one load clears the sparse tensors that another has yet to validate. Threads that
-share a `PackageImporter` get half imported modules, and each other's `map_location`.
+load it. To 2.13, one load clears the sparse tensors that another has yet to validate. Beside
+`torch.hub.load`, imports find the repository's modules. Threads that share a `PackageImporter` get
+half imported modules, and each other's `map_location`.
 """
 
+import contextlib
+import pkgutil
 import sys
 import threading
 import weakref
@@ -19,11 +22,11 @@ from .._mechanisms.threads import after_fork
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
+_lock = threading.RLock()  # orders the changes of torch's safe globals, and of hub's folders
+
 
 class _SafeGlobals:
-    """torch's set, and what this thread's blocks add. `_lock` orders the changes of torch's set."""
-
-    _lock = threading.RLock()
+    """torch's set, and what this thread's blocks add."""
 
     def __init__(self, unpickler: ModuleType) -> None:
         self._unpickler, self._here = unpickler, threading.local()
@@ -46,7 +49,7 @@ class _SafeGlobals:
             self._unpickler._remove_safe_globals(allowed)
 
     def change(self, function: Callable[..., None], _self: None, args: Any, kwargs: Any) -> None:
-        with self._lock:
+        with _lock:
             function(*args, **kwargs)
 
     def clear(self, function: Callable[..., None], _self: None, args: Any, kwargs: Any) -> None:
@@ -55,7 +58,41 @@ class _SafeGlobals:
             allowed.clear()
 
 
-def _plan_load(_serialization: ModuleType) -> list[Edit]:
+class _HubFolder:
+    """Finds a hub repository's modules, while it is on `sys.path`, for the threads that load it."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.finder, self.threads = path, pkgutil.get_importer(path), list[int]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.finder, name)
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> Any:
+        is_for_all = sys.path.count(self.path) > len(self.threads)  # the user has put it there too
+        if self.finder and (is_for_all or threading.get_ident() in self.threads):
+            return self.finder.find_spec(name, target)
+        return None
+
+
+@contextlib.contextmanager
+def _on_own_path(add_to_sys_path: Any, _self: None, args: Any, kwargs: Any) -> Iterator[None]:
+    (path,), finders, me = [*args, *kwargs.values()], sys.path_importer_cache, threading.get_ident()
+    with _lock:
+        folder: Any = finders.get(path)
+        if not isinstance(folder, _HubFolder):
+            folder = finders[path] = _HubFolder(path)
+        folder.threads.append(me)
+    try:
+        with add_to_sys_path(path):
+            yield
+    finally:
+        with _lock:
+            folder.threads.remove(me)
+            if not folder.threads:
+                finders[path] = folder.finder
+
+
+def _plan_load(torch: ModuleType) -> list[Edit]:
     unpickler, utils = sys.modules["torch._weights_only_unpickler"], sys.modules["torch._utils"]
     safe = _SafeGlobals(unpickler)
     stand_ins = {
@@ -68,6 +105,7 @@ def _plan_load(_serialization: ModuleType) -> list[Edit]:
         *(rebind_globals(own_function(unpickler, path), **it) for path, it in stand_ins.items()),
         WrapFunction(unpickler, "_add_safe_globals", safe.change),
         WrapFunction(unpickler, "_clear_safe_globals", safe.clear),
+        WrapFunction(torch.hub, "_add_to_sys_path", _on_own_path),
     ]
     name, tensors = "_sparse_tensors_to_validate", ListPerThread()
     return edits + [SetAttribute(it, name, tensors) for it in (utils, unpickler) if name in vars(it)]
@@ -91,13 +129,14 @@ def _plan_importer(package_importer: ModuleType) -> list[Edit]:
 
 
 def _renew_locks() -> None:
-    _SafeGlobals._lock = threading.RLock()
+    global _lock
+    _lock = threading.RLock()
     _import_locks.clear()
 
 
 after_fork(_renew_locks)
 
 PATCHES = (
-    Patch("torch_load", "torch.serialization", _plan_load),
+    Patch("torch_load", "torch", _plan_load),
     Patch("package_importer", "torch.package.package_importer", _plan_importer),
 )
