@@ -153,7 +153,9 @@ def test_a_warm_model_beside_its_strict_export():
         torch.nn.utils.stateless._reparametrize_module = pausing
         torch.export.export(model, (X,), strict=True, preserve_module_call_signature=("first",))
 
-    assert all(torch.equal(it, expected) for it in while_parked(export, lambda: [model(X), compiled(X)]))
+    assert all(
+        torch.equal(it, expected) for it in while_parked(export, lambda: [model(X), compiled(X)])
+    )
     assert len(backend.compiles) == 1
 
 

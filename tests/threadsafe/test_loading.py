@@ -160,18 +160,15 @@ def test_options_of_serialization_hold_for_all_unless_in_a_block():
 
 @fresh
 def test_compiled_code_follows_its_own_threads_default_device():
-    def enters():
-        with torch.device("meta"):
-            return torch.ones(2)
-
     library.enable(strict=True)
     for make in (lambda: torch.ones(2), lambda: torch.ones(2).to(torch.get_default_device())):
         compiled = torch.compile(make, backend="aot_eager")
         for device in ("cpu", "meta", "cpu"):
-            with torch.device(device):
-                assert compiled().device.type == device
+            torch.set_default_device(device)
+            assert compiled().device.type == device
+            assert not spawn(compiled).result(PATIENCE).is_meta
+            torch.set_default_device(None)
             assert not compiled().is_meta
-    assert torch.compile(enters, backend="eager")().is_meta
 
 
 @fresh

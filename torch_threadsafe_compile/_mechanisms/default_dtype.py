@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import wrapt
+
 from .overlay import lay_over, lift
 
 # These are told the dtype at once: most draw random numbers, or may be large.
@@ -21,6 +23,7 @@ _SCALAR_FACTORIES = {
     *("empty_strided", "empty_permuted", "fft_fftfreq", "fft_rfftfreq"),
     *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
 }
+_CONVERSIONS = {"float", "double", "cfloat", "cdouble", "type"}
 # These keep the dtype of an array, and give the default to Python's floats.
 _DATA_FACTORIES = {
     *("tensor", "as_tensor", "asarray", "nested_tensor"),
@@ -42,30 +45,33 @@ def own_default_dtype() -> Iterator[None]:
         yield
         return
     torch = sys.modules["torch"]
-    # An import inside the block may keep these for good, so they must work outside it too.
-    get, set_shared = torch.get_default_dtype, torch.set_default_dtype
-
-    def get_default_dtype() -> Any:
-        return _here.dtype or get()
-
-    def set_default_dtype(d: Any) -> None:
-        is_valid = d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-        if _here.dtype is not None and is_valid:
-            _here.dtype = d
-        else:
-            set_shared(d)
-
     with contextlib.ExitStack() as stack:
-        for function in (get_default_dtype, set_default_dtype):
-            lay_over(torch, function.__name__, function)
-            stack.callback(lift, torch, function.__name__, function)
+        for name, wrapper in (("get_default_dtype", _get), ("set_default_dtype", _set)):
+            # An import inside the block may keep this for good, as Dynamo's does in its tables.
+            # So it compares equal to torch's function, and acts like it outside the block.
+            function = wrapt.FunctionWrapper(getattr(torch, name), wrapper)
+            lay_over(torch, name, function)
+            stack.callback(lift, torch, name, function)
         # `object.__init__` refuses arguments once the class has an `__init__`.
         lay_over(torch.Tensor, "__init__", _convert_legacy_tensor, otherwise=lambda *_, **__: None)
         stack.callback(lift, torch.Tensor, "__init__", _convert_legacy_tensor)
         stack.enter_context(_mode_class()())
         stack.callback(setattr, _here, "dtype", None)
-        _here.dtype = get()
+        _here.dtype = torch.get_default_dtype()
         yield
+
+
+def _get(get_shared: Callable[..., Any], _self: object, _args: Any, _kwargs: Any) -> Any:
+    return _here.dtype or get_shared()
+
+
+def _set(set_shared: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> None:
+    torch, (dtype,) = sys.modules["torch"], [*args, *kwargs.values()]
+    is_valid = dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    if _here.dtype is not None and is_valid:
+        _here.dtype = dtype
+    else:
+        set_shared(dtype)
 
 
 @functools.cache
@@ -107,7 +113,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if name in _SCALAR_FACTORIES or name in _DATA_FACTORIES:
         dtype = mine.to_complex() if result.is_complex() else mine
         return function(*args, **kwargs | {"dtype": dtype})
-    return result if name in ("float", "double", "type") else _promoted(function, args, kwargs)
+    return result if name in _CONVERSIONS else _promoted(function, args, kwargs)
 
 
 def _promoted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

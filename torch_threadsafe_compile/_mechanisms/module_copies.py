@@ -42,7 +42,7 @@ def stand_in(module: Any) -> Any:
 def copy_of(root: Any, *, keep_changes: bool) -> Iterator[Any]:
     """With `keep_changes`, what is assigned to a copy's attributes reaches the original at the end.
 
-    Without it, the lists, dicts and sets that the modules hold are copied too.
+    Without it, the lists and other plain containers that the modules hold are copied too.
     """
     if not (modules := _copyable_modules(root)):
         yield root
@@ -110,8 +110,10 @@ def _fill(module: Any, made: dict[int, Any], with_containers: bool) -> _Snapshot
                 own.update({key: _rebind(item, made) for key, item in own.items()})
         elif type(value) in _CALLABLES:
             state[name] = _rebind(value, made)
-        elif with_containers and type(value) in (list, dict, set):
-            state[name] = value.copy()
+        elif with_containers and type(value) in (list, tuple, set):
+            state[name] = type(value)(_rebind(item, made) for item in list(value))
+        elif with_containers and type(value) is dict:
+            state[name] = {key: _rebind(item, made) for key, item in value.copy().items()}
     return dict(state), {name: dict(state[name]) for name in _OWN_DICTS if state.get(name)}
 
 

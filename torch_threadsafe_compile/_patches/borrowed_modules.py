@@ -4,16 +4,18 @@ Threads that use the same model get fake tensors, or compute with another thread
 other threads exist, these functions now work on a copy of the module that shares its tensors.
 """
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from .._mechanisms import module_copies
 from .._mechanisms.code_swap import begin_with
 from .._mechanisms.edits import Layer, WrapFunction, hide_from_dynamo
-from .._mechanisms.threads import single_threaded
+from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.threads import module_of, single_threaded
 from .._mechanisms.turn import TURNS
 from .._patch import Edit, Patch, require
 
@@ -25,9 +27,9 @@ def _needs_copy(module: object) -> bool:
     return is_module and not is_traced_copy and not single_threaded()
 
 
-def _plan_functional_call(stateless: ModuleType) -> list[Edit]:
+def _plan_functional_call(torch: ModuleType) -> list[Edit]:
+    stateless, compiler = torch.nn.utils.stateless, torch.compiler
     require(stateless, "_functional_call")
-    compiler = sys.modules["torch"].compiler
 
     def _functional_call(module: Any, *args: Any, **kwargs: Any) -> Any:  # Dynamo traces this
         if compiler.is_dynamo_compiling() or not layer.is_active() or not _needs_copy(module):
@@ -49,11 +51,28 @@ def _plan_functional_call(stateless: ModuleType) -> list[Edit]:
     return [redirect, layer]
 
 
+@contextlib.contextmanager
+def _without_reset() -> Iterator[None]:
+    """A strict export first resets Dynamo, which drops all compiled code. Its trace uses none."""
+    dynamo = sys.modules["torch._dynamo"]
+    real_reset = dynamo.reset
+
+    def reset() -> None:
+        if module_of(sys._getframe(1)) != "torch._dynamo.functional_export":
+            real_reset()
+
+    lay_over(dynamo, "reset", reset)
+    try:
+        yield
+    finally:
+        lift(dynamo, "reset", reset)
+
+
 def _export_copy(export: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
     module = args[0] if args else kwargs.get("mod")
     if not _needs_copy(module):
         return export(*args, **kwargs)
-    with module_copies.copy_of(module, keep_changes=False) as copy:
+    with module_copies.copy_of(module, keep_changes=False) as copy, _without_reset():
         return export(copy, *args[1:], **{key: it for key, it in kwargs.items() if key != "mod"})
 
 
@@ -65,7 +84,7 @@ def _exporters(name: str, module: str, *functions: str) -> Patch:
 
 
 PATCHES = (
-    Patch("functional_call", "torch", lambda torch: _plan_functional_call(torch.nn.utils.stateless)),
+    Patch("functional_call", "torch", _plan_functional_call),
     _exporters("exported_module", "torch.export._trace", "_export", "_export_for_training"),
     _exporters("aot_exported_module", "torch._functorch.aot_autograd", "aot_export_module"),
 )

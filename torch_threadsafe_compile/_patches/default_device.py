@@ -1,7 +1,7 @@
 """The record of the default device, on which all compiled code guards (every release).
 
-The device itself belongs to one thread. But beside `with torch.device("meta")`, which every
-`from_pretrained` enters, other threads' warm functions compile again.
+The device itself belongs to the thread that calls `set_default_device`, as loading scripts do. But
+other threads' warm functions fail that guard, and compile again.
 """
 
 from types import ModuleType

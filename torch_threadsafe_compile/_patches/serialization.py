@@ -108,7 +108,9 @@ def _plan_load(torch: ModuleType) -> list[Edit]:
         WrapFunction(torch.hub, "_add_to_sys_path", _on_own_path),
     ]
     name, tensors = "_sparse_tensors_to_validate", ListPerThread()
-    return edits + [SetAttribute(it, name, tensors) for it in (utils, unpickler) if name in vars(it)]
+    return edits + [
+        SetAttribute(it, name, tensors) for it in (utils, unpickler) if name in vars(it)
+    ]
 
 
 _import_locks: "weakref.WeakKeyDictionary[object, threading.RLock]" = weakref.WeakKeyDictionary()

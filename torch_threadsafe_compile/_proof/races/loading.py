@@ -40,10 +40,11 @@ def _saved(value: object) -> io.BytesIO:
 
 
 @race("default_device", "compiled again")
-def warm_call_beside_a_device_block() -> None:
+def warm_call_beside_a_default_device() -> None:
     def on_meta(pause: Pause) -> None:
-        with torch.device("meta"):
-            pause()
+        torch.set_default_device("meta")
+        pause()
+        torch.set_default_device(None)
 
     compiled = torch.compile(lambda: torch.ones(2), backend=(backend := Counting()))
     compiled()
