@@ -10,7 +10,8 @@ from torch_threadsafe_compile._mechanisms.default_dtype import own_default_dtype
 NAMES = {"torch": torch, "np": np, "F": torch.nn.functional, "n": torch.arange(1, 2000, 37)}
 EXPRESSIONS = """
 torch.zeros(2); torch.ones(2, 2); torch.empty(0); torch.eye(2); torch.rand(5); torch.randn(40)
-torch.normal(0.0, 1.0, (5,)); torch.normal(n.float(), 1.0); torch.randint(9, (3,)); torch.randperm(3)
+torch.normal(0.0, 1.0, (5,)); torch.normal(n.float(), 1.0); torch.randint(9, (3,))
+torch.randperm(3); torch.ops.aten.ones.default([2])
 torch.full((2,), 0.1); torch.full((2,), 3); torch.full((2,), n.float()[1])
 torch.arange(5); torch.arange(0, 300, 0.7); torch.linspace(0, 1, 77); torch.logspace(0, 1, 9)
 torch.hann_window(9); torch.scalar_tensor(3); torch.empty_strided((0,), (1,))
@@ -43,6 +44,7 @@ def results(dtype):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_results_are_those_of_the_real_default(dtype):
     expected = results(dtype)

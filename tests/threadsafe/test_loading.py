@@ -1,4 +1,4 @@
-"""The rest of what loaders share, beyond the races, and what must keep working beside the patches."""
+"""What loaders share beyond the races, and what must keep working beside the patches."""
 
 import io
 import mmap
@@ -51,6 +51,9 @@ def blocks_of_transformers_stay_in_their_thread():
 
     config, tie = _tiny_llama().config, PreTrainedModel.tie_weights
     check, before = accelerate.big_modeling.check_device_map, snapshot()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformers.") and "__dir__" in vars(module):
+            del sys.modules[name]  # an alias: `apply_patches` would import all that it stands for
     monkey_patching.register_patch_mapping({"LlamaMLP": Other})
     for block, is_in_force in [
         (initialization.guard_torch_init_functions(), lambda: not initializes()),

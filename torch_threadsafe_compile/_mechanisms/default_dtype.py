@@ -1,4 +1,4 @@
-"""A default dtype for one thread. torch has one for the whole process, in C++, which stays as it is.
+"""A default dtype for one thread. The one that torch has in C++, for all threads, stays as it is.
 
 Inside the block, `torch.set_default_dtype` and `get_default_dtype` act on a value of this thread's,
 and a function mode gives that dtype to every result that would have taken the default.
@@ -66,12 +66,12 @@ def _get(get_shared: Callable[..., Any], _self: object, _args: Any, _kwargs: Any
 
 
 def _set(set_shared: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> None:
-    torch, (dtype,) = sys.modules["torch"], [*args, *kwargs.values()]
+    torch, dtype = sys.modules["torch"], args[0] if args else kwargs.get("d")
     is_valid = dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     if _here.dtype is not None and is_valid:
         _here.dtype = dtype
     else:
-        set_shared(dtype)
+        set_shared(*args, **kwargs)
 
 
 @functools.cache
@@ -100,7 +100,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     mine, shared = _here.dtype, torch._C.get_default_dtype()
     if mine in (None, shared) or kwargs.get("dtype") or kwargs.get("out") is not None:
         return function(*args, **kwargs)
-    name = getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "").partition(".")[0]  # an aten op has its overload there
     has_own_dtype = any(map(_decides_dtype, _leaves([*args, *kwargs.values()])))
     if name in _FLOAT_FACTORIES and not has_own_dtype:
         return function(*args, **kwargs | {"dtype": mine})

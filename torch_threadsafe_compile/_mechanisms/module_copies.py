@@ -135,7 +135,7 @@ def _rebind(value: Any, made: dict[int, Any]) -> Any:
     if isinstance(value, MethodType):
         rebound = MethodType(*now)
     elif isinstance(value, functools.partial):
-        rebound = functools.partial(*now, **value.keywords)
+        rebound = functools.partial(now[0], *now[1:], **value.keywords)
         vars(rebound).update(vars(value))
     else:
         cells = zip(value.__closure__, held, now, strict=True)

@@ -74,8 +74,9 @@ class _OnModule(Overlay):
             vars(module)[self.name] = value
 
     def install(self) -> None:
-        kinds = [kind for kind in type(self.owner).__mro__ if "_holds_overlays" in vars(kind)]
-        self._kind = kinds[0] if kinds else _subclass_for(self.owner, type(self.owner))
+        base: Any = type(self.owner)
+        kinds = [kind for kind in base.__mro__ if "_holds_overlays" in vars(kind)]
+        self._kind = kinds[0] if kinds else _subclass_for(self.owner, base)
         setattr(self._kind, self.name, self)
         if not kinds:
             self.owner.__class__ = self._kind

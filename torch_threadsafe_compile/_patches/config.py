@@ -30,7 +30,7 @@ def _in_main_thread() -> bool:
 
 
 def _is_plain_setter(frame: FrameType) -> bool:
-    """One of serialization's. `set_default_mmap_options` is a block unless its result is dropped."""
+    """One of serialization's. `set_default_mmap_options` is one only if its result is dropped."""
     if module_of(frame) != "torch.serialization" or not (caller := frame.f_back):
         return False
     ahead = filter(None, caller.f_code.co_code[caller.f_lasti + 2 :: 2])  # 0 is an inline cache

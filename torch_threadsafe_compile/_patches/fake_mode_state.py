@@ -1,7 +1,7 @@
 """What a `FakeTensorMode` keeps on itself while it is entered or runs a kernel (every release).
 
-Threads that share one, or its tensors, see fake tensors on the meta device, fail its assertions, and
-restore each other's modes as they leave. Each thread now has that state to itself.
+Threads that share one, or its tensors, see fake tensors on the meta device, fail its assertions,
+and restore each other's modes as they leave. Each thread now has that state to itself.
 """
 
 import threading

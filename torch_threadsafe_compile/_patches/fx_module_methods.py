@@ -1,4 +1,4 @@
-"""What FX replaces while it traces: methods of `nn.Module`, and functions of `math` (every release).
+"""What FX replaces during a trace: methods of `nn.Module` and functions of `math` (every release).
 
 Other threads' modules get drawn into the trace ("module is not installed as a submodule"), and
 their compiled code fails guards. Only the tracing thread sees FX's wrappers now.
@@ -26,7 +26,7 @@ def _owner(fx_patch: Any) -> Any:
 
 def _dry_run(original: Callable[[], None], fx_patch: Any) -> None:
     """For other packages' wrappers, which may lie beneath ours."""
-    scratch = {} if isinstance(fx_patch.frame_dict, dict) else SimpleNamespace()
+    scratch: object = {} if isinstance(fx_patch.frame_dict, dict) else SimpleNamespace()
     rebound(original, fx_patch._replace(frame_dict=scratch))()
 
 

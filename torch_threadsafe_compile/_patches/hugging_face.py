@@ -1,8 +1,8 @@
 """What transformers and accelerate change for all threads while they build or run a model.
 
 A load sets the default dtype, and replaces functions of torch and methods of its own. Other threads
-then compute in bfloat16 or get meta tensors, and overlapping loads leave all that in place for good.
-It now holds for the loading thread alone. Releases differ, so an absent function is passed over.
+then compute in bfloat16 or get meta tensors, and overlapping loads leave that in place for good. It
+now holds for the loading thread alone. Releases differ, so an absent function is passed over.
 """
 
 import contextlib

@@ -36,7 +36,7 @@ class _SafeGlobals:
 
     def __iter__(self) -> Iterator[object]:
         mine = [allowed for _, allowed in self._blocks()]
-        return iter(self._unpickler._marked_safe_globals_set.union(*mine))
+        return iter(set[object]().union(self._unpickler._marked_safe_globals_set, *mine))
 
     def enter(self, allowed: list[object]) -> None:
         self._blocks().append((allowed, set(allowed)))
@@ -76,7 +76,8 @@ class _HubFolder:
 
 @contextlib.contextmanager
 def _on_own_path(add_to_sys_path: Any, _self: None, args: Any, kwargs: Any) -> Iterator[None]:
-    (path,), finders, me = [*args, *kwargs.values()], sys.path_importer_cache, threading.get_ident()
+    path = args[0] if args else kwargs["path"]
+    finders, me = sys.path_importer_cache, threading.get_ident()
     with _lock:
         folder: Any = finders.get(path)
         if not isinstance(folder, _HubFolder):
@@ -95,7 +96,7 @@ def _on_own_path(add_to_sys_path: Any, _self: None, args: Any, kwargs: Any) -> I
 def _plan_load(torch: ModuleType) -> list[Edit]:
     unpickler, utils = sys.modules["torch._weights_only_unpickler"], sys.modules["torch._utils"]
     safe = _SafeGlobals(unpickler)
-    stand_ins = {
+    stand_ins: dict[str, dict[str, object]] = {
         "_get_safe_globals": {"_marked_safe_globals_set": safe},
         "_get_user_allowed_globals": {"_marked_safe_globals_set": safe},
         "_safe_globals.__enter__": {"_add_safe_globals": safe.enter},

@@ -90,9 +90,12 @@ def threads_share_a_package_importer() -> None:
     vars(sys)["pause_import"] = gate.park
     first = spawn_parked(gate, importer.import_module, "model")
 
+    def open_at_the_lock(frame: Any, *_: object) -> None:
+        if frame.f_code.co_name == "_one_at_a_time":  # it has come as far as it can
+            gate.open()
+
     def second() -> bool:
-        # A lock that is taken shows no other sign, and lets nothing else run until the gate opens.
-        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "_one_at_a_time" and gate.open())
+        sys.setprofile(open_at_the_lock)
         return hasattr(importer.import_module("model"), "ready")
 
     assert spawn(second).result(PATIENCE), "got a half imported module"
