@@ -18,7 +18,7 @@ import wrapt
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.default_dtype import own_default_dtype
 from .._mechanisms.edits import Layer, SetAttribute, View, WrapFunction, hide_from_dynamo
-from .._mechanisms.overlay import assignments_per_thread
+from .._mechanisms.overlay import assign, assignments_per_thread
 from .._mechanisms.per_thread import per_thread_globals
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, NotNeeded, Patch, require
@@ -33,7 +33,6 @@ _REPLACERS = {
     ),
     "transformers.monkey_patching": ("apply_patches",),
     "transformers.integrations.accelerate": ("skip_device_map_check", "init_on_device"),
-    "transformers.modeling_utils": ("no_init_weights",),
     "accelerate.big_modeling": ("init_on_device",),
 }
 # Globals that are set for the length of a load, and their values at other times.
@@ -74,6 +73,10 @@ def _wrap_class_method(cls: type, name: str) -> Edit:
     return layer
 
 
+def _setattr(owner: object, name: str, value: object) -> None:
+    (assign if isinstance(owner, ModuleType) else setattr)(owner, name, value)
+
+
 def _plan_transformers(modeling_utils: ModuleType) -> list[Edit]:
     edits = _plan_replacers("transformers")
     if "local_torch_dtype" in vars(modeling_utils):
@@ -81,6 +84,8 @@ def _plan_transformers(modeling_utils: ModuleType) -> list[Edit]:
     else:  # in 4.x these set the dtype themselves
         model = require(modeling_utils, "PreTrainedModel")
         edits += [_wrap_class_method(model, name) for name in ("from_pretrained", "_from_config")]
+        # For `no_init_weights`, whose code is already swapped for the sake of its flag.
+        edits.append(SetAttribute(modeling_utils, "setattr", _setattr))
     for module_name, (name, idle_value) in _FLAGS.items():
         if name in getattr(sys.modules.get(module_name), "__dict__", ()):
             edits += per_thread_globals(sys.modules[module_name], {name: idle_value})
