@@ -64,6 +64,19 @@ def test_a_value_changes_and_changes_back_during_the_trace():
 
 
 @fresh
+def test_the_call_itself_runs_a_graph_that_fits_its_closure():
+    start()
+    weights = torch.ones(2)
+
+    def replace():
+        nonlocal weights
+        weights = torch.ones(3)
+
+    backend = Counting(on_compile=in_another_thread(replace))
+    assert torch.compile(lambda x: weights.sum() / len(weights), backend=backend)(X) == 1
+
+
+@fresh
 def test_a_value_changes_while_guards_are_built():
     start()
     manager = torch._dynamo.guards.CheckFunctionManager
@@ -115,6 +128,23 @@ def test_what_the_graph_does_not_depend_on_may_change():
 
 
 @fresh
+def test_a_dict_that_grows_whenever_dynamo_goes_through_it():
+    log = start()
+    gains, cache = {"first": 3, "second": 4}, torch._dynamo.variables.lazy.LazyCache
+    initialize = cache.__init__
+
+    def grow_first(self, value, source):
+        if value is gains["first"]:
+            in_another_thread(lambda: gains.update({f"key {len(gains)}": 0}))()
+        initialize(self, value, source)
+
+    cache.__init__ = grow_first
+    assert torch.equal(torch.compile(lambda x: x * gains["first"], backend="eager")(X), X * 3)
+    assert len(gains) > 2
+    assert log.getvalue() == ""
+
+
+@fresh
 def test_the_compilers_own_changes_start_nothing_again():
     log = start()
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
@@ -134,6 +164,16 @@ def test_the_compilers_own_changes_start_nothing_again():
 
     backend = Counting(on_compile=register_as_an_import_would)
     torch.compile(lambda x: _pytree.tree_map(torch.sin, [x]), backend=backend)(X)
+
+    def freeze_and_discard(_graph, _inputs):
+        from torch._inductor.freezing import invalidate_eager_modules
+
+        invalidate_eager_modules()
+        return lambda *_: (X,)
+
+    frozen = nn.Sequential(nn.Linear(4, 4))
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        torch.compile(frozen, backend=freeze_and_discard)(X)
     assert log.getvalue() == ""
 
 

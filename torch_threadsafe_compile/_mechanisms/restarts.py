@@ -3,12 +3,13 @@
 Patches say what to look for by adding to `watchers`. The `restarts` patch installs the loop.
 """
 
+import contextlib
 import inspect
 import re
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 from typing import Any
@@ -70,6 +71,13 @@ class Suspicions:
         return None
 
 
+def refresh_cells(code: CodeType, locals_: dict[str, object], closure: Any) -> None:
+    """Dynamo copied the closure's values as the call began, but compiled code reads the cells."""
+    for name, cell in zip(code.co_freevars, closure or (), strict=False):
+        with contextlib.suppress(ValueError):  # it is empty
+            locals_[name] = cell.cell_contents
+
+
 def again_if_disturbed(function: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
     """A wrapt wrapper for work that can be repeated, and has no eager form to fall back on."""
     suspicions = Suspicions()
@@ -97,31 +105,32 @@ class Restarts:
     def __init__(self, convert_frame: ModuleType) -> None:
         self._convert_frame = convert_frame
         self._signature = inspect.signature(own_function(convert_frame, "_compile"))
-        if {"code", "export", "compile_id"} - self._signature.parameters.keys():
+        if {"code", "compiler_fn", "export", "compile_id"} - self._signature.parameters.keys():
             raise Unsupported("_compile has other parameters")
         self._settings_now = require(convert_frame, "GlobalStateGuard")
         self._compile_counts = require(convert_frame, "FRAME_COMPILE_COUNTER")
-        self._pauses: weakref.WeakKeyDictionary[CodeType, _Pause] = weakref.WeakKeyDictionary()
+        # By the backend's id too, since many models share the code of one wrapper.
+        self._pauses: MutableMapping[CodeType, dict[int, _Pause]] = weakref.WeakKeyDictionary()
 
     def compile(self, compile_: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         given = self._signature.bind(*args, **kwargs).arguments
         if given["export"]:  # its backend takes one graph only
             return compile_(*args, **kwargs)
-        code, began, suspicions = given["code"], time.monotonic(), Suspicions()
-        if code in self._pauses and began < self._pauses[code].until and not single_threaded():
+        code, backend = given["code"], id(given["compiler_fn"])
+        began, suspicions, pauses = time.monotonic(), Suspicions(), self._pauses.get(code, {})
+        if backend in pauses and began < pauses[backend].until and not single_threaded():
             return self._run_eagerly(given["compile_id"])
         for _ in range(ATTEMPTS):
             result, change = _attempt(lambda: compile_(*args, **kwargs), suspicions)
             if change is None:
-                if code in self._pauses:
-                    self._pauses[code] = _Pause()
+                pauses.pop(backend, None)
                 return result
             log.debug("Discarding a compile of %s: %s", _describe(code), change)
             vars(self._convert_frame)["initial_global_state"] = self._settings_now()
-        self._give_up(code, change, time.monotonic() - began)
+        self._give_up(code, backend, change, time.monotonic() - began)
         return self._run_eagerly(given["compile_id"])
 
-    def _give_up(self, code: CodeType, change: str | None, wasted: float) -> None:
+    def _give_up(self, code: CodeType, backend: int, change: str | None, wasted: float) -> None:
         if code not in self._pauses:
             log.warning(
                 "%s runs eagerly for now, because something changed under each of %d attempts to "
@@ -131,7 +140,7 @@ class Restarts:
                 ATTEMPTS,
                 change,
             )
-        pause = self._pauses.setdefault(code, _Pause())
+        pause = self._pauses.setdefault(code, {}).setdefault(backend, _Pause())
         pause.until = time.monotonic() + pause.factor * wasted
         pause.factor = min(2 * pause.factor + 1, _LONGEST_PAUSE)
 

@@ -1,7 +1,7 @@
 """The executors that Python shuts down when the main thread returns (every release).
 
 A thread that goes on and compiles gets "can't register atexit after shutdown" from importing them,
-or "cannot schedule new futures after interpreter shutdown". It now does Inductor's jobs itself.
+or "cannot schedule new futures after interpreter shutdown". Inductor's jobs now run without them.
 Other code's executors refuse jobs as before.
 """
 
@@ -10,6 +10,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
@@ -39,26 +40,57 @@ def _plan_imports(module: ModuleType) -> list[Edit]:
     return [WrapFunction(module, "_register_atexit", _register)]
 
 
+class _Job(Future[Any]):
+    """Runs once: in a thread that is started for it, or else in the first to ask for its result."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self._work, self._taken = work, threading.Lock()
+
+    def run(self) -> None:
+        if self._taken.acquire(blocking=False) and self.set_running_or_notify_cancel():
+            try:
+                self.set_result(self._work())
+            except BaseException as error:
+                self.set_exception(error)
+
+    def run_in_background(self, workers: threading.Semaphore) -> None:
+        def run_in_turn() -> None:
+            with workers:
+                self.run()
+
+        if _threads_still_start():
+            threading.Thread(target=run_in_turn, name="inductor-job", daemon=True).start()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.run()
+        return super().result(timeout)
+
+
 def _submit(submit: Callable[..., Any], executor: Any, args: Any, kwargs: Any) -> Any:
     # Python 3.12.0 to 3.12.2 would queue the job, and only then fail to start a thread for it.
-    if not (_main_has_returned() and _is_inductors(executor)):
+    if not (submitter := _late_part_of_inductor(executor)):
         try:
             return submit(*args, **kwargs)
         except RuntimeError:
-            if not (_main_has_returned() and _is_inductors(executor)):
+            if not (submitter := _late_part_of_inductor(executor)):
                 raise
-    job, *arguments = args
-    future = sys.modules["concurrent.futures"].Future()
-    try:
-        future.set_result(job(*arguments, **kwargs))
-    except Exception as error:
-        future.set_exception(error)
-    return future
+    job = _Job(functools.partial(*args, **kwargs))
+    if submitter == "torch._inductor.async_compile":  # it holds a file lock that the job needs
+        workers = threading.Semaphore(executor._max_workers)
+        job.run_in_background(vars(executor).setdefault("_threadsafe_workers", workers))
+    else:
+        job.run()
+    return job
 
 
-def _is_inductors(executor: object) -> bool:
+def _late_part_of_inductor(executor: object) -> str | None:
+    """The module that submits a job, if it is Inductor's and the main thread has returned."""
+    if not _main_has_returned():
+        return None
     modules = map(module_of, callers_of(type(executor), "submit"))
-    return is_within(next((m for m in modules if not is_stdlib(m)), ""), ("torch._inductor",))
+    module = next((m for m in modules if not is_stdlib(m)), "")
+    return module if is_within(module, ("torch._inductor",)) else None
 
 
 @functools.cache
@@ -94,7 +126,7 @@ def _plan_pools(async_compile: ModuleType) -> list[Edit]:
         sys.modules["concurrent.futures.thread"].ThreadPoolExecutor,
         sys.modules["concurrent.futures.process"].ProcessPoolExecutor,
     )
-    hide_from_dynamo(_main_has_returned, _is_inductors)
+    hide_from_dynamo(_late_part_of_inductor, with_callees=True)
     return [
         *(WrapFunction(executor, "submit", _submit) for executor in executors),
         *(_only_with_workers(pools, name) for name in names),

@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
+from .._mechanisms.restarts import refresh_cells
 from .._mechanisms.threads import single_threaded
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
@@ -42,7 +43,7 @@ class _SecondLook:
     def __init__(self, convert_frame: ModuleType) -> None:
         self._in_c = sys.modules["torch"]._C._dynamo.eval_frame
         self._signature = inspect.signature(own_function(convert_frame, "_compile"))
-        if {"code", "locals", "compiler_fn", "export"} - self._signature.parameters.keys():
+        if {"code", "locals", "closure", "compiler_fn", "export"} - {*self._signature.parameters}:
             raise Unsupported("_compile has other parameters")
         require(sys.modules["torch._dynamo.guards"], "DeletedGuardManagerWrapper")
         self._compile_counts = require(convert_frame, "FRAME_COMPILE_COUNTER")
@@ -57,6 +58,7 @@ class _SecondLook:
         backend = sys.modules["torch._dynamo.eval_frame"].innermost_backend(given["compiler_fn"])
         purpose = (backend, self._region())
         if self._may_reuse():
+            refresh_cells(given["code"], given["locals"], given["closure"])
             for entry in self._candidates(given["code"]):
                 guards = entry.guard_manager
                 if self._compiled_for.get(guards) == purpose and guards.check(given["locals"]):

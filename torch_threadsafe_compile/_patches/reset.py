@@ -42,7 +42,7 @@ def _contents(entry: Any) -> tuple[object, ...]:
 
 
 def _reset_code(reset: Callable[[CodeType], None], _self: None, args: Any, kwargs: Any) -> None:
-    if len(args) != 1 or not isinstance(code := args[0], CodeType) or single_threaded():
+    if len(args) != 1 or not isinstance(code := args[0], CodeType):
         return reset(*args, **kwargs)
     in_c = sys.modules["torch"]._C._dynamo.eval_frame
     with sys.modules["torch._dynamo.convert_frame"].compile_lock:
@@ -74,7 +74,7 @@ def _invalidate(invalidate: Callable[..., None], manager: Any, args: Any, kwargs
     entry = getattr(getattr(manager, "guard_manager", None), "cache_entry", None)
     contents = entry and _contents(entry)
     invalidate(*args, **kwargs)
-    if contents and not single_threaded():
+    if contents:
         _keep_for_users(contents)
 
 

@@ -7,6 +7,7 @@ value that differs in what that guard checks, the compile starts again.
 
 import collections
 import contextlib
+import re
 import sys
 import threading
 import types
@@ -15,7 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.restarts import Company, watching
+from .._mechanisms.restarts import Company, refresh_cells, watching
 from .._mechanisms.threads import is_within
 from .._patch import Edit, Patch, require
 
@@ -23,6 +24,7 @@ from .._patch import Edit, Patch, require
 _ORDERED = (collections.OrderedDict, dict, list, tuple, collections.deque)
 _VIEWS = (types.MappingProxyType, type({}.keys()))
 _SCALARS = (bool, int, float, str)
+_DYNAMOS_GLOBAL = re.compile(r"G\['__(?!import_)")  # it removes them when a trace ends early
 
 
 class _Sight(NamedTuple):
@@ -155,10 +157,11 @@ class _Trace:
         try:
             value = read(source)
         except (LookupError, AttributeError, TypeError, ValueError):
-            return f"{name} is gone"
+            return None if _DYNAMOS_GLOBAL.search(name) else f"{name} is gone"
         if (had := self.has_attribute.get((name, attribute))) is not None:
             return None if hasattr(value, attribute) == had else f"{name}.{attribute} came or went"
-        if same := _COMPARISONS.get(kind):
+        # Inductor's freezing may itself put these in the place of parameters.
+        if (same := _COMPARISONS.get(kind)) and type(value).__name__ != "ErasedTensor":
             now = _look_at(value)
             return None if all(same(then, now) for then in self.sights[name]) else f"{name} changed"
         return None
@@ -171,9 +174,11 @@ def _parts_of(guard: Any) -> tuple[str, Any, str]:
         return kind, source, ""
     if keywords := getattr(guard.create_fn, "keywords", None):
         return kind, source, keywords["attr"]
-    while not hasattr(source, "member"):  # 2.11 names the attribute in the source
-        source = source.base
-    return kind, source.base, source.member
+    # Up to 2.11 the source names the attribute, and may have a wrapper that marks a module.
+    for named in (source, source.base):
+        if hasattr(named, "member") and named.name == source.name:
+            return kind, named.base, named.member
+    return kind, source, ""
 
 
 class _Attempt:
@@ -189,9 +194,9 @@ class _Attempt:
         _current.attempt = self._outer
         if self.change or not self.company or not self.traces:
             return self.change
-        *_, last = self.traces.values()
         if any(trace.is_guarded for trace in self.traces.values()):
             return None
+        *_, last = self.traces.values()
         # It ended early, perhaps over values that never existed together.
         return next(filter(None, (last.change_under(g, last.read) for g in last.guards)), None)
 
@@ -206,6 +211,18 @@ _current = _Current()
 def _trace() -> _Trace | None:
     context = sys.modules["torch._guards"].TracingContext.try_get()
     return _current.attempt.traces[context] if _current.attempt and context else None
+
+
+def _on_frame(compile_frame: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
+    def refresh() -> None:
+        if _current.attempt and _current.attempt.company and len(args) > 4:
+            code, _globals, locals_, _builtins, closure, *_ = args
+            refresh_cells(code, locals_, closure)
+
+    refresh()
+    output = compile_frame(*args, **kwargs)
+    refresh()  # for the guards
+    return output
 
 
 def _on_variable(build: Callable[..., Any], builder: Any, args: Any, kwargs: Any) -> Any:
@@ -285,6 +302,7 @@ def _plan(_dynamo: ModuleType) -> list[Edit]:
         return WrapFunction(require(owner, cls) if cls else owner, name, wrapper)
 
     return [
+        wrap("_dynamo.convert_frame", "compile_frame", _on_frame),
         wrap("_dynamo.variables.builder", "VariableBuilder.__call__", _on_variable),
         wrap("_dynamo.variables.lazy", "LazyCache.__init__", _on_lazy_variable),
         wrap("_guards", "GuardsSet.add", _on_new_guard),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import race
-from .support import Counting, Pause, X, while_parked
+from .support import Counting, Pause, X, compile_cold, while_parked
 
 GAIN = 3
 
@@ -80,23 +80,19 @@ def values_change_under_a_compile() -> None:
             assert is_right_after_a_change_in_the_backend(case), f"{case.name} kept the old value"
 
 
+def going_through(registry: dict[str, int], pause: Pause) -> None:
+    for _ in registry:
+        pause()
+
+
 @race("restarts", "changed size during iteration")
 def a_dict_grows_under_a_compile() -> None:
-    from torch._dynamo.variables import ConstantVariable
+    registry = {"first": 1, "second": 2}
 
-    gains = {"first": 3, "second": 4}
+    def compile_(pause: Pause) -> None:
+        assert torch.equal(compile_cold(lambda: going_through(registry, pause)), X + 1)
 
-    def compile_and_pause_at_the_first_key(pause: Pause) -> None:
-        def is_literal(value: object, *args: Any) -> bool:
-            if isinstance(value, str) and value == "first":
-                pause()
-            return original(value, *args)
-
-        original = ConstantVariable.is_literal
-        ConstantVariable.is_literal = staticmethod(is_literal)  # type: ignore[method-assign, assignment]
-        assert torch.equal(torch.compile(lambda x: x * gains["first"], backend="eager")(X), X * 3)
-
-    while_parked(compile_and_pause_at_the_first_key, lambda: gains.update(third=5))
+    while_parked(compile_, lambda: registry.update(third=3))
 
 
 @race("export_restarts", "changed size during iteration")
@@ -108,8 +104,7 @@ def a_dict_grows_under_an_export() -> None:
 
     def export(pause: Pause) -> None:
         def go_through_a_registry(*args: Any, **kwargs: Any) -> Any:
-            for _ in registry:
-                pause()
+            going_through(registry, pause)
             return original(*args, **kwargs)
 
         original = _trace._get_module_hierarchy

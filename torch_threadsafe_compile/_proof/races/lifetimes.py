@@ -79,8 +79,13 @@ def build_kernels_after_main_has_returned() -> None:
     from torch._inductor.async_compile import AsyncCompile
 
     def build(number: int) -> int:
-        with config.patch(compile_threads=2):
-            return int(AsyncCompile.submit(lambda: number).result())
+        def job() -> int:
+            assert file_lock.acquire(timeout=PATIENCE)
+            return number
+
+        with config.patch(compile_threads=2), (file_lock := threading.Lock()):
+            future = AsyncCompile.submit(job)
+        return int(future.result())
 
     def has_processes() -> bool:
         with config.patch(compile_threads=2, worker_start_method="fork"):
