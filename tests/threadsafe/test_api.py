@@ -28,7 +28,8 @@ def test_patches_land_on_import_and_nothing_imports_torch():
         import torch_threadsafe_compile as library
         library.enable(strict=True)
         assert "torch" not in sys.modules
-        assert {patch["state"] for patch in library.status().values()} == {"pending"}
+        early = [name for name, patch in library.status().items() if patch["state"] != "pending"]
+        assert early == ["imports_after_main"]
         import torch
         assert library.status()["fx_module_methods"]["state"] == "applied"
         assert library.status()["compile_turn"]["state"] == "pending"

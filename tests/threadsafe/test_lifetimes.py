@@ -69,7 +69,8 @@ def test_resets_beside_a_call_use_up_no_limit_and_keep_nothing_after_it():
 def test_a_cache_is_removed_under_a_thread_that_waits_to_compile():
     start()
     gate, catcher = Gate(), torch._dynamo.convert_frame.CatchErrorsWrapper
-    compiled, callback = torch.compile(double, backend="eager"), catcher.__call__
+    backend = Counting()
+    compiled, callback = torch.compile(double, backend=backend), catcher.__call__
 
     def park_first(*args):
         gate.park()
@@ -80,7 +81,8 @@ def test_a_cache_is_removed_under_a_thread_that_waits_to_compile():
     _garbage = and_reuse_memory(lambda: remove_from_cache(double))
     gate.open()
     assert torch.equal(future.result(PATIENCE), X * 2)
-    assert torch.equal(compiled(X.double()), X.double() * 2)
+    compiled(X)
+    assert len(backend.compiles) == 1, "the entry went into a cache that had been freed"
 
 
 @fresh
@@ -106,9 +108,14 @@ def test_a_reset_between_a_compile_and_its_entry():
 def test_an_entry_is_invalidated_under_a_lookup():
     start()
     kinds = [type("Kind", (), {"gain": 2})]
-    compiled = torch.compile(lambda x: x * kinds[0].gain, backend="eager", dynamic=True)
+
+    def scale(x):
+        return x * kinds[0].gain
+
+    compiled = torch.compile(scale, backend="eager", dynamic=True)
     compiled(X)
     old = weakref.ref(kinds[0])
+    guards = weakref.ref(_debug_get_cache_entry_list(scale.__code__)[0].guard_manager)
 
     def call(pause):
         pause_in_a_guard(pause)
@@ -117,7 +124,9 @@ def test_an_entry_is_invalidated_under_a_lookup():
     def replace():
         kinds[0] = type("Kind", (), {"gain": 2})
         gc.collect()
+        gc.collect()
         assert old() is None
+        assert guards() is not None, "the guards were freed under the thread that runs them"
 
     while_parked(call, lambda: and_reuse_memory(replace))
 

@@ -36,7 +36,7 @@ def _register(register: Callable[..., None], _self: None, args: Any, kwargs: Any
 
 
 def _plan_imports(module: ModuleType) -> list[Edit]:
-    require(module, "_SHUTTING_DOWN")
+    """This cannot wait for torch, whose own import needs it."""
     return [WrapFunction(module, "_register_atexit", _register)]
 
 

@@ -22,7 +22,7 @@ from .._patch import Edit, Patch, require
 
 # A subclass may override `__iter__`, and Dynamo goes by the base class.
 _ORDERED = (collections.OrderedDict, dict, list, tuple, collections.deque)
-_VIEWS = (types.MappingProxyType, type({}.keys()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()))
 _SCALARS = (bool, int, float, str)
 _DYNAMOS_GLOBAL = re.compile(r"G\['__(?!import_)")  # it removes them when a trace ends early
 
