@@ -17,7 +17,7 @@ from .support import fresh, states
 
 RUN = ("-m", "torch_threadsafe_compile", "run")
 NO_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-STATES = "import torch_threadsafe_compile as t; print(*{p['state'] for p in t.status().values()})"
+STATE = "import torch_threadsafe_compile as t; print(t.status()['stance']['state'])"
 
 SELF_PORTRAIT = """
     import atexit, pickle, sys, threading
@@ -96,7 +96,7 @@ def test_run_is_the_same_as_python(installed_wheel, tmp_path, options, program, 
     "spelling", [["-Om", "torch_threadsafe_compile"], ["-Omtorch_threadsafe_compile"]]
 )
 def test_run_keeps_an_option_that_is_joined_to_m(installed_wheel, spelling):
-    result = installed_wheel.run(*spelling, "run", "-c", f"print(__debug__); {STATES}")
+    result = installed_wheel.run(*spelling, "run", "-c", f"print(__debug__); {STATE}")
     assert outcome(result) == (0, "False\npending\n", "")
 
 
@@ -130,7 +130,7 @@ def test_run_covers_torchrun_and_spawned_workers_through_the_variable(installed_
         import multiprocessing
 
         def work():
-            {STATES}
+            {STATE}
 
         if __name__ == "__main__":
             race("rank")
@@ -157,7 +157,7 @@ def test_installing_patches_nothing_and_imports_nothing_of_the_package(installed
     [("1", "pending"), ("True", "pending"), *((off, "disabled") for off in ("", "0", "false"))],
 )
 def test_the_variable_acts_in_silence_as_python_starts(installed_wheel, value, state):
-    result = installed_wheel.run("-c", STATES, env={SWITCH: value})
+    result = installed_wheel.run("-c", STATE, env={SWITCH: value})
     assert outcome(result) == (0, f"{state}\n", "")
 
 
@@ -182,9 +182,9 @@ def test_the_ways_compose_with_a_pair_of_calls(installed_wheel):
         import torch_threadsafe_compile as library
         library.enable()
         library.disable()
-        {STATES}
+        {STATE}
         library.disable()
-        {STATES}
+        {STATE}
     """
     result = installed_wheel.run(*RUN, "-c", textwrap.dedent(program), env={SWITCH: "1"})
     assert outcome(result) == (0, "pending\ndisabled\n", "")
