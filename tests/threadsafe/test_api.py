@@ -150,7 +150,7 @@ def test_disable_keeps_a_wrapper_that_another_package_put_over_ours():
         ours = fx._new_patcher
         fx._new_patcher = theirs = functools.wraps(ours)(lambda: (calls.append(1), ours())[1])
     assert fx._new_patcher is theirs
-    traced_modules(lambda: calls.append(dict(library._TURNS._depths)))
+    traced_modules(lambda: calls.append(library._TURNS.holds()))
     assert calls == [1, {}]
 
 

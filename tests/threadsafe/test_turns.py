@@ -1,8 +1,12 @@
 """The turn that traces and compiles take."""
 
+import inspect
+import itertools
 import os
 import signal
 import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,12 +16,16 @@ import torch.export._trace
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until
 from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._mechanisms.block import Block
+from torch_threadsafe_compile._mechanisms.patient_lock import Hold, PatientLock
+from torch_threadsafe_compile._mechanisms.turn import Turn
 from torch_threadsafe_compile._proof.races.support import (
     Counting,
     Pausing,
     X,
     backend_calling,
     compile_cold,
+    count_waiting_as_reached,
     export,
     traced_modules,
     while_parked,
@@ -192,19 +200,100 @@ def test_a_forked_child_is_rid_of_its_parents_export():
 @fresh
 def test_a_lock_that_changes_hands_is_not_stalled():
     """Each look finds a holder at one and the same line, but every hold is a new one."""
-    patient_lock.STALL_SECONDS, lock, holds = 1e-9, patient_lock.PatientLock("a test"), []
+    lock, log, mine = PatientLock("a test"), library_log(), Hold()
 
-    patient_lock.LONG_WAIT_SECONDS, log = 30, library_log()
-    patient_lock.time = mock.Mock(monotonic=lambda: 20.0 * len(holds))  # nor is any hold long
-
-    def hand_over(_timeout):
-        holder.submit(lock.release).result()
-        if len(holds) < 3 * patient_lock._LOOKS:
-            holds.append(holder.submit(lock.acquire).result())
+    def hand_over(blocking=True, timeout=None):
+        if blocking:
+            lock.release(holds.pop(0))
 
     with ThreadPoolExecutor(1) as holder:
-        holder.submit(lock.acquire).result()
-        lock._changed = mock.MagicMock(wait=hand_over)
+        holds = [holder.submit(Hold).result() for _ in range(3 * patient_lock._LOOKS)]
+        patient_lock.time = mock.Mock(monotonic=lambda: -20.0 * len(holds))  # nor is any hold long
+        patient_lock.time.clock_gettime.return_value = 0.0
+        lock._holds, lock._waiters = holds[:1], holds[1:]
+        for hold in holds:
+            hold.wake.acquire()
+        mine.wake = mock.Mock(acquire=hand_over)
+        lock.acquire(mine)
+    assert (holds, log.getvalue()) == ([], "")
+
+
+def queue_up(lock, work, key=None):
+    def hold_and_work():
+        with Block(lambda: lock.holding(key)):
+            return work()
+
+    count_waiting_as_reached(gate := Gate())
+    return spawn_until(gate, hold_and_work)
+
+
+@fresh
+def test_the_lock_goes_to_whoever_came_first_and_equal_keys_share_it():
+    lock, order = PatientLock("a test"), []
+    with Block(lambda: lock.holding("a")):
+        assert queue_up(lock, lambda: "shared", "a").result(PATIENCE) == "shared"
+        for key in "bac":
+            queue_up(lock, lambda key=key: order.append(key), key)
+    with lock:
+        assert order == list("bac")
+
+
+@fresh
+def test_a_busy_holder_is_not_stalled():
+    patient_lock.STALL_SECONDS, lock, log = 0.2, PatientLock("a test"), library_log()
+    gate = Gate()
+
+    def keep_busy():
         with lock:
-            assert len(holds) == 3 * patient_lock._LOOKS
+            gate.reached.set()
+            deadline = time.monotonic() + 5 * patient_lock.STALL_SECONDS
+            while time.monotonic() < deadline:
+                pass
+            return len(lock.holds())
+
+    holder = spawn_until(gate, keep_busy)
+    with lock:
+        assert holder.result(PATIENCE) == 1
     assert log.getvalue() == ""
+
+
+@fresh
+def test_a_cycle_of_locks_is_broken_at_the_one_that_is_not_the_turn():
+    lock, log = PatientLock("a test"), library_log()
+    with Turn():
+        other = queue_up(lock, lambda: Turn().around(lambda: "traced", None, (), {}))
+        with lock:
+            assert not other.done()
+    assert other.result(PATIENCE) == "traced"
+    assert "lock for a test is getting nowhere" in log.getvalue()
+
+
+@fresh
+def test_an_interrupt_at_any_call_leaves_no_lock_held():
+    """Python handles signals as a function starts, and as a call of C returns."""
+    library.enable()
+    lock = torch._dynamo.convert_frame.compile_lock
+
+    def interrupt(frame, event, _argument):
+        nonlocal events
+        is_ours = frame.f_globals["__name__"].startswith(library.__name__)
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # `close` handles no signal
+        is_chance = event == "c_return" or (event == "call" and not is_generator)
+        if is_ours and is_chance and not (events := events - 1):
+            raise KeyboardInterrupt
+
+    for position in itertools.count(1):
+        events = position
+        try:
+            sys.setprofile(interrupt)
+            with lock:
+                pass
+        except KeyboardInterrupt:  # its traceback is still alive, as in a notebook
+            assert not library._TURNS.holds()
+            assert not lock._is_owned()
+            assert torch.autograd.is_multithreading_enabled()
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+    assert position > 20

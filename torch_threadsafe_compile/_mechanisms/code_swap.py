@@ -7,6 +7,7 @@ and every `torch.compile` wrapper made so far hold references that we could not 
 import ast
 import dis
 import functools
+import gc
 import inspect
 import re
 import sys
@@ -69,9 +70,20 @@ def route_through_module(
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
     needs = {"torch": sys.modules["torch"], _values_name(names): values}
-    return [
-        SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)
-    ]
+    swaps = []
+    for old, new in _rewrite(module, names):
+        function = _live_function(module, old)
+        swaps.append(SwapCode(function, new, needs))
+        # Closures that the function has made already would go on using the real global.
+        for live, inner in list(zip(_with_nested(function.__code__), _with_nested(new), strict=True))[1:]:
+            if live != inner:
+                swaps += [SwapCode(closure, inner, needs) for closure in _closures_of(live)]
+    return swaps
+
+
+def _closures_of(code: CodeType) -> list[FunctionType]:
+    found = gc.get_referrers(code)
+    return [it for it in found if type(it) is FunctionType and it.__code__ is code]
 
 
 def _values_name(names: frozenset[str]) -> str:

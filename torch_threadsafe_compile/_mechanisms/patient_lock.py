@@ -1,4 +1,4 @@
-"""A lock that cannot hang a program which would have finished without it."""
+"""A fair lock that cannot hang a program which would have finished without it."""
 
 import collections
 import itertools
@@ -8,25 +8,46 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .block import Block, Steps
 from .edits import hide_from_dynamo
 from .stacks import format_frames, frames_of
-from .threads import after_fork, is_stdlib, is_within, module_of
+from .threads import after_fork, is_stdlib, is_within, module_of, on_start
 
 log = logging.getLogger("torch_threadsafe_compile")
 
-# A holder that gets nowhere for this long is taken to be waiting for another thread.
+# A holder that stands idle for this long is taken to be waiting for another thread.
 STALL_SECONDS = 10.0
 LONG_WAIT_SECONDS = 30.0
 _USUAL_LONG_WAITS = 10  # a compile that gets somewhere may take this many times as long
 _LOOKS = 40  # at the holder in that time
 _KNOWN_SITE_LOOKS = 3  # where a holder has stalled before
 _POLLING_LOOP_LINES = 4
+_IDLE_SHARE = 0.05  # of one core
 _TRACERS = ("torch._", "torch.fx", "torch.export", "torch.utils._", "sympy")
 _BUILDERS = ("torch._inductor", "torch.utils.file_baton", "filelock", "triton")
 
 _Line = tuple[CodeType, int]
+
+
+class Hold:
+    """One claim on a lock. Holds with equal keys share it, unless the key is None."""
+
+    has_stalled = has_workers = False
+
+    def __init__(self, key: object = None) -> None:
+        self.key, self.thread = key, threading.get_ident()
+        self.wake = threading.Lock()
+        # Only the thread itself can ask safely, and only on Linux.
+        find_clock = getattr(time, "pthread_getcpuclockid", None)
+        self._clock = find_clock(self.thread) if find_clock else None
+
+    def cpu_seconds(self) -> float:
+        try:
+            return 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        except OSError:  # the thread has ended
+            return 0.0
 
 
 class _Look(NamedTuple):
@@ -38,122 +59,208 @@ class _Look(NamedTuple):
     waits_at: _Line | None  # set if it is waiting for another thread
 
 
-class PatientLock:
-    """A re-entrant lock that a waiter may share with a stalled holder.
+class _Watch:
+    """What a waiter has seen of one set of holders."""
+
+    def __init__(self, holds: list[Hold]) -> None:
+        self.holds, self.began = holds, time.monotonic()
+        self.history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
+        self._clocks: collections.deque[tuple[float, float]] = collections.deque(maxlen=_LOOKS)
+        self._moved_at = self.began
+
+    def add(self, looks: list[_Look]) -> None:
+        self.history.append(looks)
+        self._clocks.append((time.monotonic(), sum(hold.cpu_seconds() for hold in self.holds)))
+
+    def is_stalled(self, known_sites: set[_Line]) -> bool:
+        recent = list(self.history)[-_KNOWN_SITE_LOOKS:]
+        sites = {look.waits_at for looks in recent for look in looks}
+        if len(recent) == _KNOWN_SITE_LOOKS and sites <= known_sites:
+            return True
+        looks = [look for looks in self.history for look in looks]
+        if len(self.history) < _LOOKS or any(look.builds for look in looks):
+            return False
+        if all(hold.has_workers for hold in self.holds) and not any(it.traces for it in looks):
+            return True  # it may keep busy until they are done
+        (began, cpu_before), (now, cpu) = self._clocks[0], self._clocks[-1]
+        if len({look.stack for look in looks}) > _POLLING_LOOP_LINES * len(self.holds):
+            self._moved_at = now
+            return False
+        spins = now - self._moved_at > _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
+        return spins or cpu - cpu_before <= _IDLE_SHARE * (now - began)
+
+
+class PatientLock(Block):
+    """A re-entrant lock, granted in order of arrival, that a waiter shares to break a deadlock.
 
     Stock torch lets traced code wait for a worker that traces too. A strict lock would hang there.
-    `_changed` guards every attribute.
+    `_mutex` guards every attribute.
     """
 
+    _looks_at_a_cycle = 1  # of the locks in a cycle, the one that takes fewest gives way
+
     def __init__(self, purpose: str) -> None:
+        super().__init__(self.holding)
         self._purpose = purpose
-        self._changed = threading.Condition()
-        self._depths: dict[int, int] = {}
-        self._waiters = self._releases = 0
-        self._reported = (-1, logging.NOTSET)  # for which hold, by `_releases`, and at what level
+        self._mutex = threading.RLock()
+        self._holds: list[Hold] = []
+        self._waiters: list[Hold] = []
+        self._reported: tuple[list[Hold], int] = ([], logging.NOTSET)
         self._sites: set[_Line] = set()  # where holders have stalled
-        self._stalled: set[int] = set()  # holders that have, since they took the lock
-        _locks.add(self)
+        _locks.add(weakref.ref(self, _locks.discard))
         hide_from_dynamo(PatientLock.acquire, PatientLock.release, with_callees=True)
-        hide_from_dynamo(PatientLock.__enter__, PatientLock.__exit__, PatientLock.around)
+        hide_from_dynamo(Hold.__init__, PatientLock.holding, Block.around)
 
-    def acquire(self, *, wait: bool = True, may_share: Callable[[], bool] = lambda: True) -> None:
-        me = threading.get_ident()
-        with self._changed:
-            if wait and me not in self._depths:
-                self._waiters += 1
-                try:
-                    self._wait(may_share)
-                finally:
-                    self._waiters -= 1
-            self._depths[me] = self._depths.get(me, 0) + 1
+    def holding(self, key: object = None, *, wait: bool = True) -> Steps:
+        hold = Hold(key)
+        try:
+            self.acquire(hold, wait=wait)
+            yield
+        finally:
+            try:
+                self.release(hold)
+            except BaseException:  # Ctrl-C
+                self.release(hold)
+                raise
 
-    def release(self) -> bool:
-        """Return whether nobody holds the lock now."""
-        me = threading.get_ident()
-        with self._changed:
-            self._depths[me] -= 1
-            if not self._depths[me]:
-                del self._depths[me]
-                self._stalled.discard(me)
-                self._releases += 1
-                self._changed.notify_all()
-            return not self._depths
+    def acquire(self, hold: Hold, *, wait: bool = True) -> None:
+        """Whatever this raises, `release` must follow."""
+        with self._mutex:
+            if not wait or (not self._waiters and self._fits(hold)) or self.is_mine():
+                self._holds.append(hold)
+                return
+            hold.wake.acquire(blocking=False)
+            self._waiters.append(hold)
+        try:
+            _waiting[hold.thread] = self
+            self._wait(hold)
+        finally:
+            _waiting.pop(hold.thread, None)
 
-    def __enter__(self) -> None:
-        self.acquire()
+    def release(self, hold: Hold) -> bool:
+        """Return whether nobody holds the lock now. Any thread may call it, and more than once."""
+        with self._mutex:
+            for holds in (self._holds, self._waiters):
+                if hold in holds:
+                    holds.remove(hold)
+            self._admit()
+            return not self._holds
 
-    def __exit__(self, *_exception: object) -> None:
-        self.release()
-
-    def around(self, function: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
-        """A wrapt wrapper that holds the lock for each call."""
-        with self:
-            return function(*args, **kwargs)
+    def change_key(self, hold: Hold, key: object, *, wait: bool = True) -> None:
+        """A sole holder keeps the lock. One of several queues again."""
+        with self._mutex:
+            hold.key = key
+            if hold in self._holds and (not wait or len(self._holds) == 1):
+                self._admit()
+                return
+            self.release(hold)
+        self.acquire(hold, wait=wait)
 
     def is_mine(self) -> bool:
-        return threading.get_ident() in self._depths
+        me = threading.get_ident()
+        return any(hold.thread == me for hold in self.holds())
+
+    def holds(self) -> list[Hold]:
+        return self._holds.copy()
 
     def run_if_idle(self, action: Callable[[], None]) -> None:
-        with self._changed:
-            if not self._depths and not self._waiters:
+        with self._mutex:
+            if not self._holds and not self._waiters:
                 action()
 
-    def _wait(self, may_share: Callable[[], bool]) -> None:
-        history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
-        look_at = began = hold_seen_at = time.monotonic()
-        while self._depths:
-            looks = {holder: _look_at(holder) for holder in self._depths}
-            looks = {h: look for h, look in looks.items() if look.traces or h not in self._stalled}
-            if looks and time.monotonic() >= look_at:
-                look_at = time.monotonic() + STALL_SECONDS / _LOOKS
-                history.append(list(looks.values()))
-            is_stalled = not looks or self._is_stalled(list(history))
-            if is_stalled and may_share():
-                self._note_stall(looks)
+    def _fits(self, hold: Hold) -> bool:
+        return all(hold.key is not None and hold.key == other.key for other in self._holds)
+
+    def _may_share(self, _hold: Hold) -> bool:
+        return True
+
+    def _admit(self) -> None:
+        while self._waiters and self._fits(self._waiters[0]):
+            self._grant(self._waiters[0])
+
+    def _grant(self, hold: Hold) -> None:
+        # No call comes between these, and so no signal.
+        self._holds += [hold]
+        self._waiters = self._waiters[1:]
+        hold.wake.release()
+
+    def _wait(self, hold: Hold) -> None:
+        """Every wait for one of our locks starts and ends here."""
+        began, watch = time.monotonic(), _Watch([])
+        while hold not in self._holds:
+            if (blockers := self._blockers(hold)) != watch.holds:
+                watch = _Watch(blockers)  # a queue that moves is no stall, however long it is
+            looks = {it: _look_at(it.thread) for it in blockers}
+            looks = {it: look for it, look in looks.items() if not _is_still_stalled(it, look)}
+            watch.add(list(looks.values()))
+            if blockers:
+                is_stalled = not looks or watch.is_stalled(self._sites)
+            else:
+                is_stalled = len(watch.history) > self._looks_at_a_cycle
+            if is_stalled and self._go_ahead(hold, blockers, looks):
                 return
             if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
-                is_usual = time.monotonic() - hold_seen_at < _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
+                is_usual = time.monotonic() - watch.began < _USUAL_LONG_WAITS * LONG_WAIT_SECONDS
                 self._report_once(waited, is_usual and not is_stalled)
-            releases = self._releases
-            self._changed.wait(STALL_SECONDS / _LOOKS)
-            if self._releases != releases:  # a queue that moves is no stall, however long it is
-                history.clear()
-                hold_seen_at = time.monotonic()
+            hold.wake.acquire(timeout=STALL_SECONDS / _LOOKS)
 
-    def _report_once(self, waited: float, is_usual: bool) -> None:
-        level = logging.INFO if is_usual else logging.WARNING
-        if self._reported < (self._releases, level):
-            self._reported = self._releases, level
-            report_long_wait(self._purpose, self._depths, waited, level)
+    def _blockers(self, hold: Hold) -> list[Hold]:
+        """The holders, or for one that waits for a lock of ours, that lock's. None in a cycle."""
+        found, locks, seen = [], [self], {hold.thread}
+        for lock in locks:
+            for other in lock.holds():
+                if other.thread in seen:
+                    continue
+                seen.add(other.thread)
+                if awaited := _waiting.get(other.thread):
+                    locks.append(awaited)
+                else:
+                    found.append(other)
+        return found
 
-    def _is_stalled(self, history: list[list[_Look]]) -> bool:
-        latest = [look for looks in history[-_KNOWN_SITE_LOOKS:] for look in looks]
-        if len(history) >= _KNOWN_SITE_LOOKS and {look.waits_at for look in latest} <= self._sites:
-            return True
-        looks = [look for looks in history for look in looks]
-        if len(history) < _LOOKS or any(look.builds for look in looks):
-            return False
-        stands_still = len({look.stack for look in looks}) <= _POLLING_LOOP_LINES
-        return stands_still or not any(look.traces for look in looks)
-
-    def _note_stall(self, looks: dict[int, _Look]) -> None:
-        if any(look.waits_at not in self._sites for look in looks.values()):
+    def _go_ahead(self, hold: Hold, blockers: list[Hold], looks: dict[Hold, _Look]) -> bool:
+        with self._mutex:
+            if hold in self._holds:
+                return True
+            if blockers != self._blockers(hold) or not self._may_share(hold):
+                return False
+            is_new = not blockers or any(it.waits_at not in self._sites for it in looks.values())
+            is_news = is_new and not self._fits(hold)
+            self._sites |= {look.waits_at for look in looks.values() if look.waits_at}
+            for other in looks:
+                other.has_stalled = True
+            holders = {other.thread for other in self._holds}
+            self._waiters.sort(key=lambda waiter: waiter is not hold)
+            self._grant(hold)
+        if is_news:
             log.warning(
                 "A thread that holds the lock for %s is getting nowhere, so this thread goes "
                 "ahead beside it, and the two share that state. To avoid this, do not wait for "
                 "other threads there. The stalled thread is at:\n%s",
                 self._purpose,
-                _format(looks),
+                _format(holders),
             )
-        self._sites |= {look.waits_at for look in looks.values() if look.waits_at}
-        self._stalled |= looks.keys()
+        return True
+
+    def _report_once(self, waited: float, is_usual: bool) -> None:
+        level = logging.INFO if is_usual else logging.WARNING
+        with self._mutex:
+            oldest = self._holds[:1]
+            if self._reported[0] == oldest and self._reported[1] >= level:
+                return
+            self._reported = oldest, level
+        report_long_wait(self._purpose, {hold.thread for hold in self.holds()}, waited, level)
 
     def _forget_other_threads(self) -> None:
-        self._changed, self._waiters = threading.Condition(), 0
-        self._stalled.clear()
-        me = threading.get_ident()
-        self._depths = {me: self._depths[me]} if me in self._depths else {}
+        self._mutex, self._waiters = threading.RLock(), []
+        self._holds = [hold for hold in self._holds if hold.thread == threading.get_ident()]
+
+
+class PlainLock(PatientLock):
+    """For work that waits for no other thread, and so is never shared."""
+
+    def _may_share(self, _hold: Hold) -> bool:
+        return False
 
 
 def report_long_wait(
@@ -173,6 +280,10 @@ def _format(threads: Iterable[int]) -> str:
     return "".join(format_frames(frames_of(thread)[:20]) for thread in threads)
 
 
+def _is_still_stalled(hold: Hold, look: _Look) -> bool:
+    return hold.has_stalled and not look.traces and (hold.has_workers or bool(look.waits_at))
+
+
 def _look_at(thread: int) -> _Look:
     frames = frames_of(thread)
     stack = tuple((frame.f_code, frame.f_lineno) for frame in frames)
@@ -190,10 +301,23 @@ def _look_at(thread: int) -> _Look:
     )
 
 
+def _all_locks() -> list[PatientLock]:
+    return [lock for reference in _locks.copy() if (lock := reference())]
+
+
+def _note_worker() -> None:
+    for lock in _all_locks():
+        for hold in lock.holds():
+            hold.has_workers |= hold.thread == threading.get_ident()
+
+
 def _forget_other_threads() -> None:
-    for lock in _locks:
+    _waiting.clear()
+    for lock in _all_locks():
         lock._forget_other_threads()
 
 
-_locks: "weakref.WeakSet[PatientLock]" = weakref.WeakSet()
+_locks: "set[weakref.ref[PatientLock]]" = set()  # a `WeakSet` cannot be copied while it grows
+_waiting: dict[int, PatientLock] = {}
+on_start.append(_note_worker)
 after_fork(_forget_other_threads)

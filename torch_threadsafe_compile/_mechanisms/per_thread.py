@@ -10,17 +10,23 @@ from typing import Any
 from .._patch import Edit, require
 from .code_swap import route_through_module
 from .edits import hide_from_dynamo, module_subclass
-from .threads import after_fork
+from .inherited import Inherited
+from .threads import after_fork, single_threaded
 
 _lock = threading.RLock()
 after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]
 
 
-def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) -> list[Edit]:
-    """Plan the edits. `idle_values` holds what each global is while nothing is being traced."""
+def per_thread_globals(
+    module: ModuleType, idle_values: Mapping[str, object], *, inherited: bool = False
+) -> list[Edit]:
+    """Plan the edits. `idle_values` holds what each global is outside any trace or block.
+
+    With `inherited`, autograd's threads see the values of the thread that they work for.
+    """
     for name in idle_values:
         require(module, name)
-    properties = _ModuleProperties(module, idle_values)
+    properties = _ModuleProperties(module, idle_values, _InheritedValues if inherited else _Values)
     return [properties, *route_through_module(module, frozenset(idle_values), properties.values)]
 
 
@@ -28,8 +34,33 @@ class _Values(threading.local):
     """Starts each thread with idle values of its own, and lists them where `undo` finds them."""
 
     def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
-        vars(self).update(copy.deepcopy(idle_values))
+        vars(self).update(_fresh(idle_values))
         by_thread[threading.get_ident()] = vars(self)
+
+
+class _InheritedValues:
+    """The same, for a thread and for autograd's threads while they work for it."""
+
+    def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
+        def make() -> dict[str, object]:
+            values = by_thread[threading.get_ident()] = _fresh(idle_values)
+            return values
+
+        vars(self).update(_values=Inherited(make), _idle_values=idle_values)
+        hide_from_dynamo(_InheritedValues.__getattr__, _InheritedValues.__setattr__, with_callees=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if (values := self._values.peek()) is not None:
+            return values[name]
+        idle = self._idle_values[name]
+        return self._values.get()[name] if isinstance(idle, dict) else idle
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._values.get()[name] = value
+
+
+def _fresh(idle_values: Mapping[str, object]) -> dict[str, object]:
+    return copy.deepcopy(dict(idle_values))
 
 
 class _ModuleProperties:
@@ -38,10 +69,10 @@ class _ModuleProperties:
     Reads take no lock. `_lock` orders writes and undo.
     """
 
-    def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
+    def __init__(self, module: ModuleType, idle_values: Mapping[str, object], kind: type) -> None:
         self._module, self._idle_values = module, idle_values
         self._by_thread: dict[int, dict[str, Any]] = {}
-        self.values = _Values(idle_values, self._by_thread)
+        self.values = kind(idle_values, self._by_thread)
         hide_from_dynamo(_Values.__init__, with_callees=True)
         self._applied = False
         self._slot = f"_per_thread_{min(idle_values)}"
@@ -65,6 +96,12 @@ class _ModuleProperties:
         self._subclass = module_subclass(self._base, **members)
         self._applied = True
         self._module.__class__ = self._subclass
+        if isinstance(self.values, _InheritedValues) and single_threaded():
+            # A block that is open now is this thread's.
+            for name, idle in _fresh(self._idle_values).items():
+                if (value := vars(self._module)[name]) != idle:
+                    setattr(self.values, name, value)
+                    vars(self._module)[name] = idle
 
     def undo(self) -> None:
         with _lock:

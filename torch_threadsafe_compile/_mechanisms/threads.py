@@ -14,6 +14,7 @@ from .stacks import innermost_frames
 _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+on_start: list[Callable[[], None]] = []
 _starts = 0
 _settled_at = 0.0
 

@@ -7,30 +7,28 @@ and the two would then wait for each other forever.
 """
 
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from .block import Block, Steps
 from .edits import hide_from_dynamo
-from .patient_lock import PatientLock
+from .patient_lock import Hold, PatientLock
+
+
+class _HoldToCompile(Hold):
+    pass
 
 
 class _Turns(PatientLock):
+    _looks_at_a_cycle = 4
+
     def __init__(self) -> None:
         super().__init__("tracing and compiling")
         self.dynamo_lock: Any = None
         self.on_idle: Callable[[], None] = lambda: None
 
-    def take(self, *, to_compile: bool) -> None:
-        self.acquire(
-            # The holder may be waiting for Dynamo's lock, so its owner must not wait in return.
-            wait=self.dynamo_lock is None or not self.dynamo_lock._is_owned(),
-            may_share=lambda: not (to_compile and self._dynamo_is_busy()),
-        )
-
-    def give_back(self) -> None:
-        if self.release():
-            self.on_idle()
+    def _may_share(self, hold: Hold) -> bool:
+        return not (isinstance(hold, _HoldToCompile) and self._dynamo_is_busy())
 
     def _dynamo_is_busy(self) -> bool:
         if (lock := self.dynamo_lock) is None:  # disabled, but another package still holds ours
@@ -44,26 +42,30 @@ class _Turns(PatientLock):
 TURNS = _Turns()
 
 
-class Turn:
+class Turn(Block):
     """Context manager for one turn. An instance may be shared by threads, and may nest."""
 
     def __init__(self, *, to_compile: bool = False) -> None:
-        self._to_compile = to_compile
+        super().__init__(self._take)
+        self._new_hold = _HoldToCompile if to_compile else Hold
         self._torch_c = sys.modules["torch"]._C
-        self._per_thread = threading.local()
-        hide_from_dynamo(Turn.__enter__, Turn.__exit__, with_callees=True)
+        hide_from_dynamo(Turn._take, Turn._give_back, with_callees=True)
 
-    def __enter__(self) -> None:
-        TURNS.take(to_compile=self._to_compile)
-        earlier = vars(self._per_thread).setdefault("multithreading", [])
-        earlier.append(self._torch_c._is_multithreading_enabled())
-        self._torch_c._set_multithreading_enabled(False)
+    def _take(self) -> Steps:
+        hold, multithreading = self._new_hold(), self._torch_c._is_multithreading_enabled()
+        try:
+            # The holder may be waiting for Dynamo's lock, so its owner must not wait in return.
+            TURNS.acquire(hold, wait=TURNS.dynamo_lock is None or not TURNS.dynamo_lock._is_owned())
+            self._torch_c._set_multithreading_enabled(False)
+            yield
+        finally:
+            try:
+                self._give_back(hold, multithreading)
+            except BaseException:  # Ctrl-C
+                self._give_back(hold, multithreading)
+                raise
 
-    def __exit__(self, *_exception: object) -> None:
-        self._torch_c._set_multithreading_enabled(self._per_thread.multithreading.pop())
-        TURNS.give_back()
-
-    def around(self, function: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
-        """A wrapt wrapper that makes each call one turn."""
-        with self:
-            return function(*args, **kwargs)
+    def _give_back(self, hold: Hold, multithreading: bool) -> None:
+        self._torch_c._set_multithreading_enabled(multithreading)
+        if TURNS.release(hold):
+            TURNS.on_idle()

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms import patient_lock
+from .._mechanisms.block import Block, Steps
 from .._mechanisms.edits import Layer, SetAttribute, hide_from_dynamo
 from .._mechanisms.stacks import innermost_frames
 from .._mechanisms.threads import after_fork
@@ -19,24 +20,25 @@ from .._mechanisms.turn import TURNS, Turn
 from .._patch import Edit, Patch, Unsupported, require
 
 
-class _LockWithTurn:
+class _LockWithTurn(Block):
     def __init__(self, lock: Any) -> None:
+        super().__init__(self._take)
         self.__wrapped__, self._turn = lock, Turn(to_compile=True)
 
-    def __enter__(self) -> bool:
-        self._turn.__enter__()
-        try:
-            if not self.__wrapped__.acquire(timeout=patient_lock.LONG_WAIT_SECONDS):
-                patient_lock.report_long_wait("Dynamo", innermost_frames())
-                self.__wrapped__.acquire()
-            return True
-        except BaseException:
-            self._turn.__exit__()
-            raise
-
-    def __exit__(self, *_exception: object) -> None:
-        self.__wrapped__.release()
-        self._turn.__exit__()
+    def _take(self) -> Steps:
+        lock = self.__wrapped__
+        with self._turn:
+            acquired: list[bool] = []
+            try:
+                # Within one call of C, so that Ctrl-C cannot come before the result is noted.
+                acquired.extend(map(lock.acquire, [True], [patient_lock.LONG_WAIT_SECONDS]))
+                if not acquired[0]:
+                    patient_lock.report_long_wait("Dynamo", innermost_frames())
+                    acquired.extend(map(lock.acquire, [True]))
+                yield True
+            finally:
+                if True in acquired:
+                    lock.release()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -57,7 +59,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
     lock = require(convert_frame, "compile_lock")
     if not hasattr(lock, "_is_owned"):
         raise Unsupported("compile_lock is not a re-entrant lock")
-    hide_from_dynamo(_LockWithTurn.__enter__, _LockWithTurn.__exit__, with_callees=True)
+    hide_from_dynamo(_LockWithTurn._take, with_callees=True)
     return [
         SetAttribute(TURNS, "dynamo_lock", lock),
         Layer(convert_frame, "compile_lock", _LockWithTurn(lock)),

@@ -7,12 +7,12 @@ Overlapping saves raise "Refusing to stomp on existing FakeTensor reducer", and 
 from types import ModuleType
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.patient_lock import PlainLock
 from .._patch import Edit, Patch, require
 
 
 def _plan(serialize: ModuleType) -> list[Edit]:
-    saving, loading = PatientLock("saving a program"), PatientLock("loading a program")
+    saving, loading = PlainLock("saving a program"), PlainLock("loading a program")
     return [
         WrapFunction(serialize, "serialize_torch_artifact", saving.around),
         WrapFunction(require(serialize, "GraphModuleDeserializer"), "deserialize", loading.around),

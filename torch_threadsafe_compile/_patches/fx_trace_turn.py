@@ -6,10 +6,11 @@ patches, not `Tracer.trace` itself: Dynamo wraps that, and would bury a layer of
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._mechanisms.block import Block, Steps
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.turn import Turn
 from .._patch import Edit, Patch, require
@@ -18,13 +19,12 @@ from .._patch import Edit, Patch, require
 def _plan(symbolic_trace: ModuleType) -> list[Edit]:
     turn = Turn()
 
-    @contextlib.contextmanager
-    def in_turn(patching: contextlib.AbstractContextManager[object]) -> Iterator[object]:
+    def in_turn(patching: contextlib.AbstractContextManager[object]) -> Steps:
         with turn, patching as patcher:
             yield patcher
 
     def wrapper(new_patcher: Callable[..., Any], _instance: None, args: Any, kwargs: Any) -> object:
-        return in_turn(new_patcher(*args, **kwargs))
+        return Block(lambda: in_turn(new_patcher(*args, **kwargs)))
 
     return [
         WrapFunction(symbolic_trace, "_new_patcher", wrapper),

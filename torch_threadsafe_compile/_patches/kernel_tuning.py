@@ -12,15 +12,15 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.patient_lock import PlainLock
 from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
 
-_locks: "weakref.WeakKeyDictionary[object, PatientLock]" = weakref.WeakKeyDictionary()
+_locks: "weakref.WeakKeyDictionary[object, PlainLock]" = weakref.WeakKeyDictionary()
 
 
-def _lock_of(tuner: object) -> PatientLock:
-    return _locks.get(tuner) or _locks.setdefault(tuner, PatientLock("tuning a kernel"))
+def _lock_of(tuner: object) -> PlainLock:
+    return _locks.get(tuner) or _locks.setdefault(tuner, PlainLock("tuning a kernel"))
 
 
 class _MustTune(Exception):

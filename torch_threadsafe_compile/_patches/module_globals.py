@@ -25,7 +25,12 @@ PATCHES = (
     # A compile lifts the current trace's patches, which must be its own thread's.
     _patch("fx_current_patcher", "torch.fx._symbolic_trace", CURRENT_PATCHER=None),
     # During a compile, other threads' new graphs become `_LazyGraphModule`s.
-    _patch("fx_lazy_graph_flag", "torch.fx._lazy_graph_module", _use_lazy_graph_module_flag=False),
+    _patch(
+        "fx_lazy_graph_flag",
+        "torch.fx._lazy_graph_module",
+        _use_lazy_graph_module_flag=False,
+        _force_skip_lazy_graph_module_flag=False,
+    ),
     # Overlapping calls of compiled modules leave it true, which turns `ModTracker` off.
     _patch("optimized_module_flag", "torch._dynamo.eval_frame", _in_optimized_module=False),
     # One thread's `error_on_graph_break(True)` makes graph breaks an error in all.

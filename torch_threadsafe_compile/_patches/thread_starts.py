@@ -26,6 +26,8 @@ def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwarg
         threads.helpers.add(thread)
     elif thread not in threads.helpers:
         threads.count_start()
+        for action in threads.on_start:
+            action()
     start(*args, **kwargs)
 
 

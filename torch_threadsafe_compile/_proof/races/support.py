@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._mechanisms.edits import hide_from_dynamo
-from ..._mechanisms.patient_lock import PatientLock
+from ..._mechanisms.patient_lock import Hold, PatientLock
 from ..._patches import cuda_capture
 from ..interleaving import PATIENCE, Gate, beside, spawn_parked, spawn_until
 from . import Requirement
@@ -141,10 +141,9 @@ def on_waiting(action: Pause) -> None:
     """From now on, call `action` in any thread that is about to wait for our locks or Dynamo's."""
     wait_for_lock, wait_for_device = PatientLock._wait, cuda_capture._Gate._wait
 
-    def before_lock(lock: PatientLock, may_share: Callable[[], bool]) -> None:
-        if lock._depths:
-            action()
-        wait_for_lock(lock, may_share)
+    def before_lock(lock: PatientLock, hold: Hold) -> None:
+        action()
+        wait_for_lock(lock, hold)
 
     def before_device(gate: Any, others: Any) -> None:
         if others():
