@@ -1,4 +1,4 @@
-"""List the process-wide state that torch changes while it traces or compiles.
+"""List the process-wide state that torch changes while it traces, compiles or is in a block.
 
 Each workload runs once to get imports and caches out of the way. It then runs again, and is stopped
 at intervals while a second thread reads every global and class attribute of torch, `builtins` and
@@ -7,23 +7,30 @@ saw changed, and what was put back by the end: the pattern that breaks other thr
 
     python tools/audit_globals.py            # what another thread sees on stock torch
     python tools/audit_globals.py --library  # what it still sees after enable()
+    python tools/audit_globals.py --blocks   # the same, for context managers instead of traces
+    python tools/audit_globals.py --scan     # every block in torch's source that writes such state
 """
 
 import argparse
+import ast
 import collections
+import functools
 import gc
 import io
 import os
+import re
 import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._config_module import ConfigModule
 
 import torch_threadsafe_compile
@@ -36,6 +43,11 @@ SWITCHES: dict[str, Callable[[], object]] = {
     "mkldnn": torch._C._get_mkldnn_enabled,
     "nnpack": torch._C._get_nnpack_enabled,
     "cudnn": torch._C._get_cudnn_enabled,
+    "attention backends": lambda: str(torch.nn.attention._cur_sdpa_kernel_backends(True)),
+    "anomaly mode": lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+    "sparse checks": torch.sparse.check_sparse_tensor_invariants.is_enabled,
+    "fuser": torch._C._jit_texpr_fuser_enabled,
+    "print options": lambda: str(torch._tensor_str.get_printoptions()),
     "threads": torch.get_num_threads,
     "recursion limit": sys.getrecursionlimit,
     "garbage collector": lambda: (gc.isenabled(), gc.get_threshold()),
@@ -135,19 +147,98 @@ def workloads() -> dict[str, Callable[[], object]]:
     }
 
 
+def blocks() -> dict[str, Callable[[], Any]]:
+    autograd, checkpoint = torch.autograd, torch.utils.checkpoint
+    return {
+        "sdpa_kernel": lambda: sdpa_kernel(SDPBackend.MATH),
+        "dual_level": autograd.forward_ad.dual_level,
+        "jvp": torch._functorch.eager_transforms.jvp_increment_nesting,
+        "compiled autograd": lambda: torch._dynamo.compiled_autograd._enable(lambda graph: graph),
+        "detect_anomaly": autograd.detect_anomaly,
+        "allow_mutation_on_saved_tensors": autograd.graph.allow_mutation_on_saved_tensors,
+        "checkpoint's early stop": lambda: checkpoint.set_checkpoint_early_stop(False),
+        "checkpoint's debug mode": lambda: checkpoint.set_checkpoint_debug_enabled(True),
+        "parametrize.cached": torch.nn.utils.parametrize.cached,
+        "cudnn.flags": torch.backends.cudnn.flags,
+        "mkldnn.flags": torch.backends.mkldnn.flags,
+        "nnpack.flags": torch.backends.nnpack.flags,
+        "printoptions": lambda: torch._tensor_str.printoptions(precision=1),
+        "sparse checks": torch.sparse.check_sparse_tensor_invariants,
+        "fuser": lambda: torch.jit.fuser("fuser1"),
+        "profile": torch.profiler.profile,
+        "emit_itt": autograd.profiler.emit_itt,
+        "device": lambda: torch.device("meta"),
+        "safe_globals": lambda: torch.serialization.safe_globals([Path]),
+        "fresh_cache": torch._inductor.utils.fresh_cache,
+    }
+
+
+def audit_block(make_block: Callable[[], Any]) -> set[str]:
+    with ThreadPoolExecutor(1) as observer:
+        for _ in range(2):  # the first time gets imports out of the way
+            before = observer.submit(snapshot).result()
+            with make_block():
+                seen = differences(before, observer.submit(snapshot).result())
+        return seen - differences(before, observer.submit(snapshot).result())
+
+
+def restored_in(function: ast.FunctionDef, shared: set[str]) -> Iterator[str]:
+    """Yield the globals and setters that a context manager or a `finally` writes to."""
+    nodes = list(ast.walk(function))
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    decorators = "".join(map(ast.unparse, function.decorator_list))
+    if "contextmanager" not in decorators and function.name != "__exit__":
+        endings = [step for node in nodes if isinstance(node, ast.Try) for step in node.finalbody]
+        nodes = [node for step in endings for node in ast.walk(step)]
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            if re.search(r"(\b|_)set_\w+$|\.(append|pop|clear)$", text := ast.unparse(node.func)):
+                yield from [f"{text}()"] if text.partition(".")[0] in shared else []
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            root = re.split(r"[.\[]", text := ast.unparse(node))[0]
+            yield from [text] if root in declared or (root != text and root in shared) else []
+
+
+def scan() -> Iterator[str]:
+    """Read torch's source. What C++ keeps per thread is listed too, since nothing here shows it."""
+    root = Path(torch.__file__).parent
+    for path in sorted(set(root.rglob("*.py")) - set(root.glob("testing/**/*.py"))):
+        if not re.search("contextmanager|__exit__|finally:", source := path.read_text()):
+            continue
+        body = ast.parse(source).body
+        functions = [step for node in body for step in [node, *getattr(node, "body", [])]]
+        shared = {"cls", *(getattr(node, "name", "") for node in body)}
+        for node in body:
+            if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign):
+                is_per_thread = re.search(r"local\(\)|ContextVar\(", text := ast.unparse(node))
+                shared.update([] if is_per_thread else re.findall(r"\w+", text.partition("=")[0]))
+        for function in functions:
+            if isinstance(function, ast.FunctionDef) and (
+                found := set(restored_in(function, shared))
+            ):
+                place = f"{path.relative_to(root)}:{function.lineno} {function.name}"
+                yield f"{place}: {', '.join(sorted(found))}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--library", action="store_true", help="call enable() first")
     parser.add_argument("--samples", type=int, default=20, help="stops in each workload")
+    parser.add_argument("--blocks", action="store_true", help="audit context managers")
+    parser.add_argument("--scan", action="store_true", help="read the source, and run nothing")
     arguments = parser.parse_args()
+    if arguments.scan:
+        print(*scan(), sep="\n")
+        return
     if arguments.library:
         torch_threadsafe_compile.enable(allow_untested=True)
     warnings.simplefilter("ignore")
     found = collections.defaultdict(list)
-    for label, workload in workloads().items():
-        for name in audit(workload, arguments.samples):
+    check = audit_block if arguments.blocks else functools.partial(audit, samples=arguments.samples)
+    for label, workload in (blocks() if arguments.blocks else workloads()).items():
+        for name in check(workload):
             found["math.*" if name.startswith("math.") else name].append(label)
     for name, labels in sorted(found.items()):
         print(f"{name}: {', '.join(dict.fromkeys(labels))}")

@@ -75,7 +75,9 @@ def route_through_module(
         function = _live_function(module, old)
         swaps.append(SwapCode(function, new, needs))
         # Closures that the function has made already would go on using the real global.
-        for live, inner in list(zip(_with_nested(function.__code__), _with_nested(new), strict=True))[1:]:
+        for live, inner in list(
+            zip(_with_nested(function.__code__), _with_nested(new), strict=True)
+        )[1:]:
             if live != inner:
                 swaps += [SwapCode(closure, inner, needs) for closure in _closures_of(live)]
     return swaps

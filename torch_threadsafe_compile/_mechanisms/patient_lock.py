@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .block import Block, Steps
 from .edits import hide_from_dynamo
@@ -37,7 +37,8 @@ class Hold:
     has_stalled = has_workers = False
 
     def __init__(self, key: object = None) -> None:
-        self.key, self.thread = key, threading.get_ident()
+        self.key: Any = key
+        self.thread = threading.get_ident()
         self.wake = threading.Lock()
         # Only the thread itself can ask safely, and only on Linux.
         find_clock = getattr(time, "pthread_getcpuclockid", None)
@@ -162,6 +163,10 @@ class PatientLock(Block):
 
     def holds(self) -> list[Hold]:
         return self._holds.copy()
+
+    def keys(self) -> list[Any]:
+        with self._mutex:
+            return [hold.key for hold in self._holds]
 
     def run_if_idle(self, action: Callable[[], None]) -> None:
         with self._mutex:

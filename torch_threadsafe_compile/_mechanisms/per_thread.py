@@ -30,11 +30,18 @@ def per_thread_globals(
     return [properties, *route_through_module(module, frozenset(idle_values), properties.values)]
 
 
+def per_thread_attributes(module: ModuleType, idle_values: Mapping[str, object]) -> Edit:
+    """The same, for globals that torch only ever reaches through their module."""
+    for name in idle_values:
+        require(module, name)
+    return _ModuleProperties(module, idle_values, _Values)
+
+
 class _Values(threading.local):
     """Starts each thread with idle values of its own, and lists them where `undo` finds them."""
 
     def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
-        vars(self).update(_fresh(idle_values))
+        vars(self).update(copy.deepcopy(idle_values))
         by_thread[threading.get_ident()] = vars(self)
 
 
@@ -43,11 +50,13 @@ class _InheritedValues:
 
     def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
         def make() -> dict[str, object]:
-            values = by_thread[threading.get_ident()] = _fresh(idle_values)
+            values = by_thread[threading.get_ident()] = copy.deepcopy(dict(idle_values))
             return values
 
         vars(self).update(_values=Inherited(make), _idle_values=idle_values)
-        hide_from_dynamo(_InheritedValues.__getattr__, _InheritedValues.__setattr__, with_callees=True)
+        hide_from_dynamo(
+            _InheritedValues.__getattr__, _InheritedValues.__setattr__, with_callees=True
+        )
 
     def __getattr__(self, name: str) -> Any:
         if (values := self._values.peek()) is not None:
@@ -57,10 +66,6 @@ class _InheritedValues:
 
     def __setattr__(self, name: str, value: object) -> None:
         self._values.get()[name] = value
-
-
-def _fresh(idle_values: Mapping[str, object]) -> dict[str, object]:
-    return copy.deepcopy(dict(idle_values))
 
 
 class _ModuleProperties:
@@ -98,7 +103,7 @@ class _ModuleProperties:
         self._module.__class__ = self._subclass
         if isinstance(self.values, _InheritedValues) and single_threaded():
             # A block that is open now is this thread's.
-            for name, idle in _fresh(self._idle_values).items():
+            for name, idle in copy.deepcopy(self._idle_values).items():
                 if (value := vars(self._module)[name]) != idle:
                     setattr(self.values, name, value)
                     vars(self._module)[name] = idle

@@ -1,15 +1,17 @@
 """Blocks that set something which C++ keeps for all threads, and so must take turns.
 
-Threads whose open blocks are equal run together. The turn's holder never waits here: it would keep
-every other thread from compiling, the one that it waits for included.
+Threads whose open blocks are equal run together. A block that may not wait opens inside those
+that are in force.
 """
 
 import contextlib
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .block_wrapper import MakeBlock
 from .edits import hide_from_dynamo
 from .patient_lock import Hold, PatientLock
 from .threads import after_fork
@@ -41,50 +43,51 @@ class Serialized:
             self._here.hold = Hold([])
         setting.hold = self._here.hold
         try:
-            self._change(setting.hold, [*_settings(setting.hold), setting])
+            self._change(setting.hold, [*setting.hold.key, setting])
         except BaseException:
             self.close(setting)
             raise
 
     def close(self, setting: Setting) -> None:
         """A generator may end its block in another thread, or out of order."""
-        self._change(setting.hold, [it for it in _settings(setting.hold) if it is not setting])
+        self._change(setting.hold, [it for it in setting.hold.key if it is not setting])
 
-    def _change(self, hold: Hold, settings: list[Setting]) -> None:
-        if settings:
-            wait = hold.thread == threading.get_ident() and not TURNS.is_mine()
-            self._lock.change_key(hold, settings, wait=wait)
-        with _mutex:
-            if not settings:
-                hold.key = []
-                self._lock.release(hold)
-            self._bring_into_force()
-
-    def _bring_into_force(self) -> None:
-        """End and start torch's blocks, always in reverse order, until the holders' are open."""
-        stacks = [_settings(hold) for hold in self._lock.holds()]
-        wanted = [it for n, stack in enumerate(stacks) if stack not in stacks[:n] for it in stack]
-        while [setting for setting, _ in self._in_force] != wanted[: len(self._in_force)]:
-            self._in_force.pop()[1].__exit__(None, None, None)
-        for setting in wanted[len(self._in_force) :]:
-            block = setting.make()
-            block.__enter__()
-            self._in_force.append((setting, block))
-
-    def around_factory(self, factory: Any, _self: object, args: Any, kwargs: Any) -> Any:
-        """A wrapt wrapper for a function that returns a context manager."""
-        factory(*args, **kwargs)  # which rejects wrong arguments at once
-        return self._block((id(factory), args, kwargs), lambda: factory(*args, **kwargs))
-
-    @contextlib.contextmanager
-    def _block(self, key: object, make: Any) -> Any:
-        self.open(setting := Setting(key, make))
+    def around(self, make: MakeBlock) -> Iterator[None]:
+        """A wrapper for `WrapBlock`."""
+        self.open(setting := Setting((make.func, make.args, make.keywords), make))
         try:
             yield
         finally:
             self.close(setting)
 
+    def _change(self, hold: Hold, settings: list[Setting]) -> None:
+        if settings:
+            wait = hold.thread == threading.get_ident() and may_wait()
+            self._lock.change_key(hold, settings, wait=wait)
+        else:
+            self._lock.release(hold)
+            hold.key = []
+        with _mutex:
+            self._bring_into_force(own=settings)
 
-def _settings(hold: Hold) -> list[Setting]:
-    assert isinstance(hold.key, list)
-    return hold.key
+    def _bring_into_force(self, own: list[Setting]) -> None:
+        """End and start torch's blocks, always in reverse order, until the holders' are open."""
+        stacks = self._lock.keys()
+        wanted = [it for n, stack in enumerate(stacks) if stack not in stacks[:n] for it in stack]
+        while [setting for setting, _ in self._in_force] != wanted[: len(self._in_force)]:
+            self._in_force.pop()[1].__exit__(None, None, None)
+        for setting in wanted[len(self._in_force) :]:
+            try:
+                (block := setting.make()).__enter__()
+            except Exception:
+                if setting in own:
+                    raise
+                return  # its own thread is about to try, and gets the error
+            self._in_force.append((setting, block))
+
+
+def may_wait() -> bool:
+    """The holder may need the turn, or this GPU's autograd thread, before it can end its block."""
+    is_foreign = isinstance(threading.current_thread(), threading._DummyThread)
+    is_autograds = is_foreign and sys.modules["torch"]._C._current_graph_task_id() >= 0
+    return not (is_autograds or TURNS.is_mine())

@@ -22,6 +22,12 @@ from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
 
 _OP = "scaled_dot_product_attention"
+_PLAIN_FUNCTIONS = ("{}_sdp_enabled", "enable_{}_sdp")
+_CHECKS = {
+    "can_use_cudnn_attention": "_can_use_cudnn_attention",
+    "can_use_efficient_attention": "_can_use_mem_efficient_attention",
+    "can_use_flash_attention": "_can_use_flash_attention",
+}
 _Values = dict[str, Any]  # by the name of their getter
 _mutex = threading.RLock()
 threads.after_fork(lambda: _mutex._at_fork_reinit())  # type: ignore[attr-defined]
@@ -61,7 +67,7 @@ class _Switches:
         """Inside a block this holds for the thread, and outside for all."""
         with _mutex:
             if self._owners and isinstance(value, bool | list):
-                self._mine()[getter] = value
+                self._mine()[getter], self._loaded[getter] = value, None
                 self._load_if_unused()
             else:  # which also rejects other types
                 getattr(self._torch._C, self.setters[getter])(value)
@@ -180,6 +186,8 @@ def _view(torch: Any, switches: _Switches, write: Callable[[str, Any], None]) ->
     members: dict[str, Any] = {name: getter(name) for name in switches.setters}
     for name, setter in switches.setters.items():
         members[setter] = functools.partial(write, name)
+    for name in _CHECKS.values():
+        members[name] = functools.partial(switches.call, getattr(torch._C, name))
     return View(torch, _C=View(torch._C, **members))
 
 
@@ -212,9 +220,9 @@ def _plan(torch: Any) -> list[Edit]:
         rebind_globals(own_function(attention, "_cur_sdpa_kernel_backends"), torch=own),
         rebind_globals(own_function(attention, "_sdpa_kernel"), torch=own),
     ]
-    for name in attention._backend_names:
-        for function in {f"{name}_sdp_enabled", f"enable_{name}_sdp"} & vars(cuda).keys():
-            edits.append(rebind_globals(own_function(cuda, function), torch=plain))
+    names = {form.format(name) for name in attention._backend_names for form in _PLAIN_FUNCTIONS}
+    for name in sorted(names.union(_CHECKS) & vars(cuda).keys()):
+        edits.append(rebind_globals(own_function(cuda, name), torch=plain))
     return edits
 
 

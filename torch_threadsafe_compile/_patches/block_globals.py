@@ -4,18 +4,19 @@ Other threads act as if they were inside the block, and overlapping blocks resto
 Each thread now has its own, as do autograd's threads while they work for it.
 """
 
-import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import SetAttribute, WrapFunction
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.overlay import lay_over, lift
-from .._mechanisms.per_thread import per_thread_globals
+from .._mechanisms.per_thread import per_thread_attributes, per_thread_globals
 from .._mechanisms.turn import Turn
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
@@ -23,7 +24,6 @@ from .._patch import Edit, Patch, require
 # Modules that `import torch` loads, with what each global is outside any block.
 _GLOBALS: dict[str, dict[str, object]] = {
     "torch.autograd.graph": {"_allow_mutation_on_saved_tensors_enabled": False},
-    "torch.jit._trace": {"_trace_module_map": None},
     "torch.nn.utils.parametrize": {"_cache_enabled": 0, "_cache": {}},
     "torch.utils.checkpoint": {
         "_checkpoint_debug_enabled": None,
@@ -40,7 +40,38 @@ def _plan(torch: Any) -> list[Edit]:
     edits = [*_print_options(torch._tensor_str), *_active_ddp_module(torch.nn.parallel.distributed)]
     for name, idle_values in _GLOBALS.items():
         edits += per_thread_globals(sys.modules[name], idle_values, inherited=True)
-    return edits
+    edits.append(per_thread_attributes(torch.jit._trace, {"_trace_module_map": None}))
+    return edits + _backward_patches(torch)
+
+
+def _backward_patches(torch: Any) -> list[Edit]:
+    """Tracers replace autograd's functions with ones that raise outside a trace (from 2.12)."""
+    turn = Turn()
+
+    def for_this_thread(name: str, *modules: ModuleType) -> Callable[[MakeBlock], Iterator[None]]:
+        def wrapper(make_block: MakeBlock) -> Iterator[None]:
+            with turn:
+                me, shared = threading.get_ident(), getattr(modules[0], name)
+                with make_block():
+                    own = getattr(modules[0], name)
+
+                    @functools.wraps(shared)
+                    def choose(*args: Any, **kwargs: Any) -> Any:
+                        return (own if threading.get_ident() == me else shared)(*args, **kwargs)
+
+                    for module in modules:
+                        setattr(module, name, choose)
+                    yield
+
+        return wrapper
+
+    autograd = torch.autograd
+    wrappers = {
+        "_patch_autograd_grad": for_this_thread("grad", autograd),
+        "_patch_engine_backward": for_this_thread("_engine_run_backward", autograd.graph, autograd),
+    }
+    present = wrappers.keys() & vars(torch.compiler).keys()
+    return [WrapBlock(torch.compiler, name, wrappers[name]) for name in present]
 
 
 def _print_options(tensor_str: ModuleType) -> list[Edit]:
@@ -53,8 +84,7 @@ def _print_options(tensor_str: ModuleType) -> list[Edit]:
     def option(name: str) -> property:
         return property(lambda _: values()[name], lambda _, value: values().update({name: value}))
 
-    @contextlib.contextmanager
-    def own_copy(make_block: Callable[[], Any]) -> Iterator[None]:
+    def own_copy(make_block: MakeBlock) -> Iterator[None]:
         stack = copies.get()
         stack.append(values().copy())
         try:
@@ -63,12 +93,9 @@ def _print_options(tensor_str: ModuleType) -> list[Edit]:
         finally:
             stack.pop()
 
-    def printoptions(factory: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
-        return own_copy(lambda: factory(*args, **kwargs))
-
     return [
         *(SetAttribute(type(shared), name, option(name)) for name in vars(shared)),
-        WrapFunction(tensor_str, "printoptions", printoptions),
+        WrapBlock(tensor_str, "printoptions", own_copy),
     ]
 
 
@@ -96,8 +123,7 @@ def _plan_onnx(core: ModuleType) -> list[Edit]:
     package = core.__name__.rpartition(".")[0]
     strategies, jit = sys.modules[f"{package}._capture_strategies"], sys.modules["torch.jit"]
 
-    @contextlib.contextmanager
-    def plain_isinstance(*_call: object) -> Iterator[None]:
+    def plain_isinstance(_make_block: MakeBlock) -> Iterator[None]:
         lay_over(jit, "isinstance", isinstance)
         try:
             yield
@@ -107,7 +133,7 @@ def _plan_onnx(core: ModuleType) -> list[Edit]:
     return [
         *per_thread_globals(sys.modules[f"{package}._flags"], {"_is_onnx_exporting": False}),
         *per_thread_globals(core, {"current_tracer": None}),
-        WrapFunction(strategies, "_patch_dynamo_unsupported_functions", plain_isinstance),
+        WrapBlock(strategies, "_patch_dynamo_unsupported_functions", plain_isinstance),
     ]
 
 
@@ -126,5 +152,9 @@ def _plan_torchscript_onnx(utils: ModuleType) -> list[Edit]:
 PATCHES = (
     Patch("block_globals", "torch", _plan),
     Patch("onnx_export", "torch.onnx._internal.exporter._core", _plan_onnx),
-    Patch("onnx_torchscript", "torch.onnx._internal.torchscript_exporter.utils", _plan_torchscript_onnx),
+    Patch(
+        "onnx_torchscript",
+        "torch.onnx._internal.torchscript_exporter.utils",
+        _plan_torchscript_onnx,
+    ),
 )

@@ -49,8 +49,7 @@ class _Compilers:
             if args[0] is None and not self._users:
                 return set_compiler(*args)
             prior, self._here.compiler = self._mine(), args
-            self._users += (args[0] is not None) - (prior[0] is not None)
-            self._variable._execution_engine = self._engine if self._users else self._real
+            self._count((args[0] is not None) - (prior[0] is not None))
             return prior
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,17 +60,24 @@ class _Compilers:
             if not is_compiled and not TURNS.is_mine():
                 return self._real.run_backward(*args, **kwargs)
             with self._turn:
+                self._count(1)  # a compile inside it takes the thread's compiler away
                 prior = self._set(*self._mine())
                 try:
                     return self._real.run_backward(*args, **kwargs)
                 finally:
                     self._set(*prior)
+                    self._count(-1)
 
     def step_aside(self) -> None:
         with _mutex:
             if self._users:
                 self._variable._execution_engine = self._real
                 self._set(*self._mine())
+
+    def _count(self, change: int) -> None:
+        with _mutex:
+            self._users += change
+            self._variable._execution_engine = self._engine if self._users else self._real
 
     def _mine(self) -> tuple[Any, ...]:
         return getattr(self._here, "compiler", _OFF)
@@ -87,7 +93,7 @@ def _plan(compiled_autograd: ModuleType) -> list[Edit]:
         WrapFunction(torch._C._dynamo.compiled_autograd, "set_autograd_compiler", compilers.set),
     ]
     hide_from_dynamo(_Compilers.set, with_callees=True)
-    hide_from_dynamo(_Compilers.run_backward, _Compilers._mine)
+    hide_from_dynamo(_Compilers.run_backward, _Compilers._mine, _Compilers._count)
     hide_from_dynamo(PatientLock.is_mine, Block.__init__, with_callees=True)
     return edits
 

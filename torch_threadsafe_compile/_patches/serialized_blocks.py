@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from .._mechanisms.block import Block
+from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
 from .._mechanisms.patient_lock import Hold, PatientLock
-from .._mechanisms.serialized import Serialized, Setting
+from .._mechanisms.serialized import Serialized, Setting, may_wait
 from .._mechanisms.turn import Turn
 from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
@@ -29,7 +31,7 @@ _FACTORIES = (
     ("torch.backends.mkldnn", "flags", _BACKENDS),
     ("torch.backends.nnpack", "flags", _BACKENDS),
     ("torch.backends.opt_einsum", "flags", _BACKENDS),
-    ("torch.jit", "fuser", _FUSERS),
+    ("torch.jit._fuser", "fuser", _FUSERS),
     ("torch.jit", "_hide_source_ranges", _FUSERS),
 )
 
@@ -100,7 +102,10 @@ def _anomaly_mode(torch: Any) -> list[Edit]:
         "set_detect_anomaly.__init__": switch.start_or_set,
     }
     return [
-        *(_rebind(module, path, View(torch, set_anomaly_enabled=it)) for path, it in stand_ins.items()),
+        *(
+            _rebind(module, path, View(torch, set_anomaly_enabled=it))
+            for path, it in stand_ins.items()
+        ),
         WrapFunction(module.set_detect_anomaly, "__enter__", switch.enter_later),
     ]
 
@@ -127,14 +132,14 @@ def _plan(torch: Any) -> list[Edit]:
     edits = [*_anomaly_mode(torch), *_sparse_checks(torch)]
     for path, name, blocks in _FACTORIES:
         module = vars(sys.modules[path]).get("m", sys.modules[path])  # a backend wraps its module
-        edits.append(WrapFunction(module, name, blocks.around_factory))
+        edits.append(WrapBlock(module, name, blocks.around))
     # It replaces `Module.__call__`, as a trace does.
     quantization = sys.modules["torch.ao.quantization.utils"]
     return [*edits, WrapFunction(quantization, "get_fqn_to_example_inputs", Turn().around)]
 
 
 def _plan_export(trace: ModuleType) -> list[Edit]:
-    return [WrapFunction(trace, "_ignore_backend_decomps", _BACKENDS.around_factory)]
+    return [WrapBlock(trace, "_ignore_backend_decomps", _BACKENDS.around)]
 
 
 def _plan_profiler(profiler: ModuleType) -> list[Edit]:
@@ -159,11 +164,34 @@ def _plan_profiler(profiler: ModuleType) -> list[Edit]:
                 lock.release(hold)
 
     profile = require(profiler, "profile")
-    return [WrapFunction(profile, "__exit__", stop), WrapFunction(profile, "_prepare_trace", prepare)]
+    return [
+        WrapFunction(profile, "__exit__", stop),
+        WrapFunction(profile, "_prepare_trace", prepare),
+    ]
+
+
+def _plan_cache_folder(utils: ModuleType) -> list[Edit]:
+    """The folder is set through the environment, and must not change or go under a compile."""
+    lock, turn = PatientLock("Inductor's cache folder"), Turn()
+
+    def between_compiles(make: MakeBlock) -> Iterator[None]:
+        with Block(lambda: lock.holding(wait=may_wait())), contextlib.ExitStack() as stack:
+            ending = stack.enter_context(contextlib.ExitStack())
+            with turn:
+                stack.enter_context(make())
+            stack.callback(ending.enter_context, turn)
+            yield
+
+    folders = sys.modules["torch._inductor.runtime.cache_dir_utils"]
+    return [
+        WrapBlock(utils, "fresh_cache", between_compiles),
+        WrapBlock(folders, "temporary_cache_dir", between_compiles),
+    ]
 
 
 PATCHES = (
     Patch("serialized_blocks", "torch", _plan),
     Patch("export_backend_flags", "torch.export._trace", _plan_export),
     Patch("profiler_sessions", "torch.autograd.profiler", _plan_profiler),
+    Patch("cache_folder", "torch._inductor.utils", _plan_cache_folder),
 )
