@@ -43,7 +43,7 @@ def attention_is_intercepted():
 @fresh
 def test_attention_is_intercepted_only_once_a_block_has_company():
     library.enable()
-    warnings.simplefilter("error")
+    warnings.simplefilter("error", UserWarning)
     fused = attention_backend()
     with sdpa_kernel(SDPBackend.MATH):
         math = attention_backend()
@@ -72,7 +72,9 @@ def test_blocks_still_compile_whole():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
 
     def function(x):
-        with sdpa_kernel(SDPBackend.MATH), parametrize.cached():
+        from torch.nn.utils.parametrize import cached
+
+        with sdpa_kernel(SDPBackend.MATH), cached():
             x = attend(layer(x)[None, None])
         with forward_ad.dual_level():
             x = forward_ad.unpack_dual(forward_ad.make_dual(x, x.clone()).sin()).tangent
@@ -91,8 +93,10 @@ def test_blocks_still_compile_whole():
 @fresh
 def test_what_was_made_before_enable_is_covered():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
-    with parametrize.cached():
+    with forward_ad.dual_level():
         library.enable()
+        assert forward_ad.unpack_dual(forward_ad.make_dual(X, X + 1)).tangent is not None
+    with parametrize.cached(), forward_ad.dual_level():
         assert layer.weight is layer.weight
         assert not in_a_worker(lambda: layer.weight is layer.weight)
     assert layer.weight is not layer.weight

@@ -53,7 +53,8 @@ def test_every_patch_fits_this_torch(states):
 
 
 def test_every_patch_has_a_race():
-    patches = {patch.name for patch in PATCHES} - {"fx_module_lookup"}  # test_fx_module_methods
+    # These mend what other patches break. See test_fx_module_methods and test_blocks.
+    patches = {patch.name for patch in PATCHES} - {"fx_module_lookup", "module_types"}
     assert {race.patch for race in all_races()} == patches
 
 

@@ -70,22 +70,17 @@ def route_through_module(
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
     needs = {"torch": sys.modules["torch"], _values_name(names): values}
-    swaps = []
+    swaps, nested = [], {}
     for old, new in _rewrite(module, names):
         function = _live_function(module, old)
         swaps.append(SwapCode(function, new, needs))
-        # Closures that the function has made already would go on using the real global.
-        for live, inner in list(
-            zip(_with_nested(function.__code__), _with_nested(new), strict=True)
-        )[1:]:
-            if live != inner:
-                swaps += [SwapCode(closure, inner, needs) for closure in _closures_of(live)]
+        _, *pairs = zip(_with_nested(function.__code__), _with_nested(new), strict=True)
+        nested |= {live: rewritten for live, rewritten in pairs if live != rewritten}
+    # Closures that were made earlier would go on using the real global.
+    for closure in gc.get_referrers(*nested) if nested else ():
+        if type(closure) is FunctionType and closure.__code__ in nested:
+            swaps.append(SwapCode(closure, nested[closure.__code__], needs))
     return swaps
-
-
-def _closures_of(code: CodeType) -> list[FunctionType]:
-    found = gc.get_referrers(code)
-    return [it for it in found if type(it) is FunctionType and it.__code__ is code]
 
 
 def _values_name(names: frozenset[str]) -> str:

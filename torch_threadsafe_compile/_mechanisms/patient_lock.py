@@ -133,7 +133,7 @@ class PatientLock(Block):
             hold.wake.acquire(blocking=False)
             self._waiters.append(hold)
         try:
-            _waiting[hold.thread] = self
+            _waiting[hold.thread] = self, hold
             self._wait(hold)
         finally:
             _waiting.pop(hold.thread, None)
@@ -217,7 +217,8 @@ class PatientLock(Block):
                 if other.thread in seen:
                     continue
                 seen.add(other.thread)
-                if awaited := _waiting.get(other.thread):
+                awaited, claim = _waiting.get(other.thread, (lock, other))
+                if claim in awaited._waiters:
                     locks.append(awaited)
                 else:
                     found.append(other)
@@ -323,6 +324,6 @@ def _forget_other_threads() -> None:
 
 
 _locks: "set[weakref.ref[PatientLock]]" = set()  # a `WeakSet` cannot be copied while it grows
-_waiting: dict[int, PatientLock] = {}
+_waiting: dict[int, tuple[PatientLock, Hold]] = {}
 on_start.append(_note_worker)
 after_fork(_forget_other_threads)

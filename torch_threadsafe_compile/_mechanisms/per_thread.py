@@ -11,7 +11,7 @@ from .._patch import Edit, require
 from .code_swap import route_through_module
 from .edits import hide_from_dynamo, module_subclass
 from .inherited import Inherited
-from .threads import after_fork, single_threaded
+from .threads import after_fork
 
 _lock = threading.RLock()
 after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]
@@ -101,12 +101,6 @@ class _ModuleProperties:
         self._subclass = module_subclass(self._base, **members)
         self._applied = True
         self._module.__class__ = self._subclass
-        if isinstance(self.values, _InheritedValues) and single_threaded():
-            # A block that is open now is this thread's.
-            for name, idle in copy.deepcopy(self._idle_values).items():
-                if (value := vars(self._module)[name]) != idle:
-                    setattr(self.values, name, value)
-                    vars(self._module)[name] = idle
 
     def undo(self) -> None:
         with _lock:

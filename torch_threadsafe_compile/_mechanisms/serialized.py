@@ -39,7 +39,7 @@ class Serialized:
         hide_from_dynamo(Serialized.open, Serialized.close, with_callees=True)
 
     def open(self, setting: Setting) -> None:
-        if not hasattr(self._here, "hold"):
+        if not hasattr(self._here, "hold") or not self._here.hold.key:
             self._here.hold = Hold([])
         setting.hold = self._here.hold
         try:

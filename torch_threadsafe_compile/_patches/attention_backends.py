@@ -114,8 +114,9 @@ class _Switches:
         return own.values if own and own.values else self._shared
 
     def _key(self) -> object:
+        """Threads with equal switches run attention side by side."""
         with _mutex:
-            return self._mine() != self._shared and self._mine().copy()
+            return (mine := self._mine()) != self._shared and mine.copy()
 
     def _take_own(self) -> _Own:
         own = self._own.get()
@@ -174,18 +175,10 @@ class _Switches:
 
 def _view(torch: Any, switches: _Switches, write: Callable[[str, Any], None]) -> View:
     """`torch`, with stand-ins for the functions of `torch._C` that touch the switches."""
-
-    def getter(name: str) -> Callable[[], Any]:
-        def get() -> Any:
-            return switches.get(name)
-
-        get._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as the real one is
-        hide_from_dynamo(get, with_callees=True)
-        return get
-
-    members: dict[str, Any] = {name: getter(name) for name in switches.setters}
-    for name, setter in switches.setters.items():
-        members[setter] = functools.partial(write, name)
+    members = {}
+    for getter, setter in switches.setters.items():
+        members[getter] = functools.partial(switches.get, getter)
+        members[setter] = functools.partial(write, getter)
     for name in _CHECKS.values():
         members[name] = functools.partial(switches.call, getattr(torch._C, name))
     return View(torch, _C=View(torch._C, **members))
@@ -211,7 +204,9 @@ def _plan(torch: Any) -> list[Edit]:
                 switches.close()
 
     hide_from_dynamo(note_backends, set_backends, with_callees=True)
-    hide_from_dynamo(_Switches.set, _Switches.set_own, _Switches.call, with_callees=True)
+    hide_from_dynamo(
+        _Switches.get, _Switches.set, _Switches.set_own, _Switches.call, with_callees=True
+    )
     block = own_function(attention, "sdpa_kernel")
     edits: list[Edit] = [
         Actions(lambda: threads.on_start.append(switches.on_thread_start), switches.step_aside),

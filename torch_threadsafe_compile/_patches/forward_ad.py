@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._mechanisms.edits import WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.patient_lock import Hold, PatientLock
 from .._mechanisms.per_thread import per_thread_globals
-from .._mechanisms.threads import after_fork
+from .._mechanisms.threads import after_fork, single_threaded
 from .._patch import Edit, Patch
 
 _mutex = threading.RLock()
@@ -65,13 +65,26 @@ class _Level:
 
 
 def _plan(torch: Any) -> list[Edit]:
-    level, modules = _Level(torch._C), sys.modules
-    owner, suffix = modules.get("torch._functorch.predispatch"), "_impl"
+    level = _Level(torch._C)
+    owner, suffix = sys.modules.get("torch._functorch.predispatch"), "_impl"
     if not hasattr(owner, "_enter_dual_level_impl"):
         owner, suffix = torch._C, ""
-    edits = [
-        *per_thread_globals(torch.autograd.forward_ad, {"_current_level": -1}, inherited=True),
-        *per_thread_globals(torch._functorch.eager_transforms, {"JVP_NESTING": 0}, inherited=True),
+    counters = [
+        (torch.autograd.forward_ad, "_current_level", -1),
+        (torch._functorch.eager_transforms, "JVP_NESTING", 0),
+    ]
+
+    def adopt_open_level() -> None:
+        for module, name, idle in counters:
+            if (value := vars(module)[name]) != idle and single_threaded():
+                vars(module)[name] = idle
+                setattr(module, name, value)
+
+    edits: list[Edit] = []
+    for module, name, idle in counters:
+        edits += per_thread_globals(module, {name: idle}, inherited=True)
+    edits += [
+        Actions(adopt_open_level, lambda: None),
         WrapFunction(owner, f"_exit_dual_level{suffix}", level.exit),
         WrapFunction(owner, f"_enter_dual_level{suffix}", level.enter),
     ]

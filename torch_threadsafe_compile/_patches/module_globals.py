@@ -2,8 +2,10 @@
 
 from types import ModuleType
 
+from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.per_thread import per_thread_globals
-from .._patch import Edit, Patch
+from .._mechanisms.wrappers import own_function
+from .._patch import Edit, NotNeeded, Patch
 
 
 def _patch(name: str, module: str, **idle_values: object) -> Patch:
@@ -21,7 +23,16 @@ def _plan_fake_kernel_context(fake_impl: ModuleType) -> list[Edit]:
     return per_thread_globals(fake_impl, {"global_ctx_getter": fake_impl.get_none})
 
 
+def _plan_module_types(symbolic_convert: ModuleType) -> list[Edit]:
+    import_name = own_function(symbolic_convert, "InstructionTranslatorBase.IMPORT_NAME")
+    if "istype" not in import_name.__code__.co_names:
+        raise NotNeeded("this Dynamo accepts modules of any type")
+    return [rebind_globals(import_name, istype=isinstance)]
+
+
 PATCHES = (
+    # A module with per-thread globals has a type of its own, and importing from it breaks a graph.
+    Patch("module_types", "torch._dynamo.symbolic_convert", _plan_module_types),
     # A compile lifts the current trace's patches, which must be its own thread's.
     _patch("fx_current_patcher", "torch.fx._symbolic_trace", CURRENT_PATCHER=None),
     # During a compile, other threads' new graphs become `_LazyGraphModule`s.

@@ -4,7 +4,10 @@ import functools
 import importlib.util
 import io
 import os
+import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -158,9 +161,10 @@ def python_globals_beside_their_blocks() -> None:
         check_isolated(name, make_block, read)
 
     def trace(pause: Pause) -> object:
-        return torch.jit.trace(Pausing(pause), X, check_trace=False)  # type: ignore[no-untyped-call]
+        return jit.trace(Pausing(pause), X, check_trace=False)
 
-    assert while_parked(trace, lambda: torch.jit._trace._trace_module_map) is None
+    if hasattr(jit := torch.jit, "trace"):
+        assert while_parked(trace, lambda: jit._trace._trace_module_map) is None
     for name in {"_patch_autograd_grad", "_patch_engine_backward"} & vars(torch.compiler).keys():
         x = torch.ones((), requires_grad=True)
         differentiate = functools.partial(torch.autograd.grad, 2 * x, x)
@@ -214,13 +218,15 @@ def export_beside_a_block_of_flags() -> None:
         assert torch._C._get_mkldnn_enabled(), "mkldnn stays off"
 
 
-@race("profiler_sessions", "crashed|lost events", slow=True)
+@race("profiler_sessions", "crashed|Kineto|lost events", slow=True)
 def overlapping_profiles() -> None:
     def profile(operation: Callable[..., object], pause: Pause) -> set[str]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as session:
             pause()
             operation(X)
-        return {event.name for event in session.events()}
+        with tempfile.TemporaryDirectory() as folder:
+            session.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            return set(re.findall(r"aten::\w+", path.read_text() if path.exists() else ""))
 
     works = [functools.partial(profile, operation) for operation in (torch.sin, torch.cos)]
     assert first_in_first_out(*works) == ({"aten::sin"}, {"aten::cos"}), "a profile lost events"
