@@ -164,7 +164,7 @@ def blocks() -> dict[str, Callable[[], Any]]:
         "nnpack.flags": torch.backends.nnpack.flags,
         "printoptions": lambda: torch._tensor_str.printoptions(precision=1),
         "sparse checks": torch.sparse.check_sparse_tensor_invariants,
-        "fuser": lambda: torch.jit.fuser("fuser1"),
+        "fuser": lambda: torch.jit._fuser.fuser("fuser1"),
         "profile": torch.profiler.profile,
         "emit_itt": autograd.profiler.emit_itt,
         "device": lambda: torch.device("meta"),

@@ -179,7 +179,9 @@ def test_set_detect_anomaly_is_both_a_setter_and_a_block():
     with block:
         assert torch.is_anomaly_enabled()
     assert not torch.is_anomaly_enabled()
-    torch.autograd.set_detect_anomaly(True)
+    while_parked(
+        inside(torch.autograd.detect_anomaly), lambda: torch.autograd.set_detect_anomaly(True)
+    )
     off = functools.partial(torch.autograd.set_detect_anomaly, False)
     assert not in_a_worker(lambda: inside(off, torch.is_anomaly_enabled)(lambda: None))
     assert torch.is_anomaly_enabled()

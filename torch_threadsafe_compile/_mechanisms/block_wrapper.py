@@ -28,7 +28,8 @@ class WrapBlock:
         decorated = [it for it in functions if it.__globals__ is vars(contextlib)]
         if not decorated or not decorated[-1].__closure__:
             raise Unsupported(f"{module.__name__}.{name} is not made by contextlib.contextmanager")
-        self._cell, factory = decorated[-1].__closure__[0], contextlib.contextmanager(steps)
+        self._cell = decorated[-1].__closure__[0]
+        factory: Callable[..., Any] = contextlib.contextmanager(steps)
 
         @functools.wraps(steps)
         def wrapped(*args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -70,7 +70,8 @@ def route_through_module(
     if vars(module).get("torch", sys.modules["torch"]) is not sys.modules["torch"]:
         raise Unsupported(f"in {module.__name__}, the name torch means something else")
     needs = {"torch": sys.modules["torch"], _values_name(names): values}
-    swaps, nested = [], {}
+    swaps = []
+    nested: dict[CodeType, CodeType] = {}
     for old, new in _rewrite(module, names):
         function = _live_function(module, old)
         swaps.append(SwapCode(function, new, needs))

@@ -50,7 +50,8 @@ class _InheritedValues:
 
     def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
         def make() -> dict[str, object]:
-            values = by_thread[threading.get_ident()] = copy.deepcopy(dict(idle_values))
+            values = {name: {} if idle == {} else idle for name, idle in idle_values.items()}
+            by_thread[threading.get_ident()] = values
             return values
 
         vars(self).update(_values=Inherited(make), _idle_values=idle_values)
@@ -62,7 +63,7 @@ class _InheritedValues:
         if (values := self._values.peek()) is not None:
             return values[name]
         idle = self._idle_values[name]
-        return self._values.get()[name] if isinstance(idle, dict) else idle
+        return self._values.get()[name] if idle == {} else idle
 
     def __setattr__(self, name: str, value: object) -> None:
         self._values.get()[name] = value

@@ -17,8 +17,8 @@ from .patient_lock import Hold, PatientLock
 from .threads import after_fork
 from .turn import TURNS
 
-_mutex = threading.RLock()
-after_fork(lambda: _mutex._at_fork_reinit())  # type: ignore[attr-defined]
+mutex = threading.RLock()
+after_fork(lambda: mutex._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Setting:
 
 
 class Serialized:
-    """The blocks of one piece of state. `_mutex` guards `_in_force`."""
+    """The blocks of one piece of state. `mutex` guards `_in_force`."""
 
     def __init__(self, purpose: str) -> None:
         self._lock, self._here = PatientLock(purpose), threading.local()
@@ -52,6 +52,10 @@ class Serialized:
         """A generator may end its block in another thread, or out of order."""
         self._change(setting.hold, [it for it in setting.hold.key if it is not setting])
 
+    def is_others(self) -> bool:
+        """Whether the blocks in force are all those of other threads."""
+        return bool(self._in_force) and not self._lock.is_mine()
+
     def around(self, make: MakeBlock) -> Iterator[None]:
         """A wrapper for `WrapBlock`."""
         self.open(setting := Setting((make.func, make.args, make.keywords), make))
@@ -67,7 +71,7 @@ class Serialized:
         else:
             self._lock.release(hold)
             hold.key = []
-        with _mutex:
+        with mutex:
             self._bring_into_force(own=settings)
 
     def _bring_into_force(self, own: list[Setting]) -> None:

@@ -38,7 +38,8 @@ _GLOBALS: dict[str, dict[str, object]] = {
 
 def _plan(torch: Any) -> list[Edit]:
     edits = [*_print_options(torch._tensor_str), *_active_ddp_module(torch.nn.parallel.distributed)]
-    for name, idle_values in _GLOBALS.items():
+    table = _GLOBALS | {"torch.cpu": {"_current_stream": torch.cpu._default_cpu_stream}}
+    for name, idle_values in table.items():
         edits += per_thread_globals(sys.modules[name], idle_values, inherited=True)
     edits.append(per_thread_attributes(torch.jit._trace, {"_trace_module_map": None}))
     return edits + _backward_patches(torch)

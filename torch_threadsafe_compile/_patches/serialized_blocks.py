@@ -17,7 +17,7 @@ from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
 from .._mechanisms.patient_lock import Hold, PatientLock
-from .._mechanisms.serialized import Serialized, Setting, may_wait
+from .._mechanisms.serialized import Serialized, Setting, may_wait, mutex
 from .._mechanisms.turn import Turn
 from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
@@ -40,7 +40,8 @@ class _Switch:
     """Stands in for a setter of C++, in the methods with which a class starts and ends a block."""
 
     def __init__(self, purpose: str, read: Callable[[], Any], write: Callable[..., None]) -> None:
-        self._blocks, self._read, self.write = Serialized(purpose), read, write
+        self._blocks, self._read, self._write = Serialized(purpose), read, write
+        self._outside: list[Any] = []  # what each block in force will restore
         hide_from_dynamo(_Switch.start, _Switch.start_or_set, _Switch.end, with_callees=True)
 
     def open(self, block: object, values: tuple[Any, ...]) -> None:
@@ -56,12 +57,12 @@ class _Switch:
         if _is_entered_at_once(block):
             self.open(block, values)
         else:
-            self.write(*values)
-            block._set_for_all = values
+            block._set_for_all = values, self._set_for_all(values)
 
     def enter_later(self, enter: Callable[[], None], block: Any, _args: Any, _kwargs: Any) -> None:
-        if values := vars(block).pop("_set_for_all", None):
-            self.write(block.prev, block.prev_check_nan)
+        if "_set_for_all" in vars(block):
+            values, before = vars(block).pop("_set_for_all")
+            self._set_for_all(before)
             self.open(block, values)
         enter()
 
@@ -69,14 +70,25 @@ class _Switch:
         if settings := vars(sys._getframe(1).f_locals["self"]).get("_settings"):
             self._blocks.close(settings.pop())
         else:  # it was never entered, or before `enable()`
-            self.write(*values)
+            self._set_for_all(values)
+
+    def _set_for_all(self, values: Any) -> Any:
+        """Return the values before. Beside another thread's block, it holds once that ends."""
+        with mutex:
+            if self._blocks.is_others():
+                before, self._outside[0] = self._outside[0], values
+            else:
+                before = self._read()
+                self._write(*values)
+            return before
 
     @contextlib.contextmanager
     def _holding(self, values: tuple[Any, ...]) -> Iterator[None]:
         before = self._read()
-        self.write(*values)
+        self._write(*values)
+        self._outside.append(before)
         yield
-        self.write(*before)
+        self._write(*self._outside.pop())
 
 
 def _is_entered_at_once(block: object) -> bool:
@@ -191,7 +203,12 @@ def _plan_cache_folder(utils: ModuleType) -> list[Edit]:
 
 PATCHES = (
     Patch("serialized_blocks", "torch", _plan),
-    Patch("export_backend_flags", "torch.export._trace", _plan_export),
+    Patch(
+        "export_backend_flags",
+        "torch.export._trace",
+        _plan_export,
+        needs=("export_turn", "decomposition_turn"),
+    ),
     Patch("profiler_sessions", "torch.autograd.profiler", _plan_profiler),
     Patch("cache_folder", "torch._inductor.utils", _plan_cache_folder),
 )

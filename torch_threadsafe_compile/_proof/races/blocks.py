@@ -112,7 +112,11 @@ def backward_beside_compiled_autograd() -> None:
     from torch._dynamo import compiled_autograd
 
     def compiler(graph: Any) -> Any:
-        return lambda *args: (runs.append(True), graph(*args))[1]
+        def run(*args: Any) -> Any:
+            runs.append(True)
+            return graph(*args)
+
+        return run
 
     def is_compiled() -> object:
         runs.clear()
@@ -131,7 +135,7 @@ def python_globals_beside_their_blocks() -> None:
     from torch.utils.data.datapipes import _decorator as pipes
 
     graph, ddp = torch.autograd.graph, nn.parallel.DistributedDataParallel
-    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    layer, stream = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), torch.cpu.Stream()
     table: dict[str, tuple[MakeBlock, Callable[[], Any]]] = {
         "cached": (nn.utils.parametrize.cached, lambda: layer.weight is layer.weight),
         "printoptions": (lambda: torch._tensor_str.printoptions(precision=1), lambda: str(X)),
@@ -155,6 +159,7 @@ def python_globals_beside_their_blocks() -> None:
             pipes.runtime_validation_disabled,
             lambda: pipes._runtime_validation_enabled,
         ),
+        "cpu.stream": (lambda: torch.cpu.stream(stream), torch.cpu.current_stream),
         "DDP's forward": (lambda: ddp._inside_ddp_forward(layer), ddp._get_active_ddp_module),
     }
     for name, (make_block, read) in table.items():
@@ -168,7 +173,7 @@ def python_globals_beside_their_blocks() -> None:
     for name in {"_patch_autograd_grad", "_patch_engine_backward"} & vars(torch.compiler).keys():
         x = torch.ones((), requires_grad=True)
         differentiate = functools.partial(torch.autograd.grad, 2 * x, x)
-        assert while_parked(inside(getattr(torch.compiler, name)), differentiate) == (2,)
+        assert while_parked(inside(getattr(torch.compiler, name)), differentiate)[0] == 2
 
 
 @race("serialized_blocks", "overlapping blocks of cudnn got mixed up")
@@ -192,7 +197,7 @@ def overlapping_blocks_of_cpp_settings() -> None:
             torch.sparse.check_sparse_tensor_invariants.is_enabled,
         ),
         "fuser": (
-            lambda on: torch.jit.fuser("fuser1" if on else "none"),
+            lambda on: torch.jit._fuser.fuser("fuser1" if on else "none"),
             torch._C._jit_texpr_fuser_enabled,
         ),
     }
