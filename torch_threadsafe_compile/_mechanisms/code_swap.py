@@ -7,6 +7,7 @@ and every `torch.compile` wrapper made so far hold references that we could not 
 import ast
 import dis
 import functools
+import gc
 import inspect
 import re
 import sys
@@ -70,9 +71,18 @@ def route_through_module(
     if vars(module).get(name, package := sys.modules[name]) is not package:
         raise Unsupported(f"in {module.__name__}, the name {name} means something else")
     needs = {name: package, _values_name(names): values}
-    return [
-        SwapCode(_live_function(module, old), new, needs) for old, new in _rewrite(module, names)
-    ]
+    swaps = []
+    nested: dict[CodeType, CodeType] = {}
+    for old, new in _rewrite(module, names):
+        function = _live_function(module, old)
+        swaps.append(SwapCode(function, new, needs))
+        _, *pairs = zip(_with_nested(function.__code__), _with_nested(new), strict=True)
+        nested |= {live: rewritten for live, rewritten in pairs if live != rewritten}
+    # Closures that were made earlier would go on using the real global.
+    for closure in gc.get_referrers(*nested) if nested else ():
+        if type(closure) is FunctionType and closure.__code__ in nested:
+            swaps.append(SwapCode(closure, nested[closure.__code__], needs))
+    return swaps
 
 
 def _values_name(names: frozenset[str]) -> str:

@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple
 
-from . import tasks
+from . import serialized, tasks
 from .patient_lock import log
 from .threads import single_threaded
 from .turn import TURNS
@@ -41,7 +41,8 @@ def note_assignment(setting: str, before: object, after: object, *, shapes_graph
     thread, task = threading.current_thread().name, tasks.current().worker
     if shapes_graphs and before != after:
         _changes[threading.get_ident()] = _Change(next(tasks.ticks), setting, thread)
-    if TURNS.is_mine() or single_threaded():  # a trace puts back what it sets
+    # Traces and serialized blocks put back what they set.
+    if TURNS.is_mine() or serialized.mutex._is_owned() or single_threaded():  # type: ignore[attr-defined]
         return
     claim = _claims.get(setting)
     if claim and claim.task is task:
