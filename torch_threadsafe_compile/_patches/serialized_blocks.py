@@ -23,14 +23,14 @@ from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
 
 # The backends share one lock, since their blocks all set the precision of float32.
-_BACKENDS, _FUSERS = Serialized("the backends' flags"), Serialized("TorchScript's fusers")
+BACKENDS, _FUSERS = Serialized("the backends' flags"), Serialized("TorchScript's fusers")
 _FACTORIES = (
-    ("torch.backends", "flags", _BACKENDS),
-    ("torch.backends.cudnn", "flags", _BACKENDS),
-    ("torch.backends.miopen", "flags", _BACKENDS),
-    ("torch.backends.mkldnn", "flags", _BACKENDS),
-    ("torch.backends.nnpack", "flags", _BACKENDS),
-    ("torch.backends.opt_einsum", "flags", _BACKENDS),
+    ("torch.backends", "flags", BACKENDS),
+    ("torch.backends.cudnn", "flags", BACKENDS),
+    ("torch.backends.miopen", "flags", BACKENDS),
+    ("torch.backends.mkldnn", "flags", BACKENDS),
+    ("torch.backends.nnpack", "flags", BACKENDS),
+    ("torch.backends.opt_einsum", "flags", BACKENDS),
     ("torch.jit._fuser", "fuser", _FUSERS),
     ("torch.jit", "_hide_source_ranges", _FUSERS),
 )
@@ -150,10 +150,6 @@ def _plan(torch: Any) -> list[Edit]:
     return [*edits, WrapFunction(quantization, "get_fqn_to_example_inputs", Turn().around)]
 
 
-def _plan_export(trace: ModuleType) -> list[Edit]:
-    return [WrapBlock(trace, "_ignore_backend_decomps", _BACKENDS.around)]
-
-
 def _plan_profiler(profiler: ModuleType) -> list[Edit]:
     """Kineto has one session for the process. A second one cancels the first, or crashes."""
     lock = PatientLock("profiling")
@@ -203,12 +199,6 @@ def _plan_cache_folder(utils: ModuleType) -> list[Edit]:
 
 PATCHES = (
     Patch("serialized_blocks", "torch", _plan),
-    Patch(
-        "export_backend_flags",
-        "torch.export._trace",
-        _plan_export,
-        needs=("export_turn", "decomposition_turn"),
-    ),
     Patch("profiler_sessions", "torch.autograd.profiler", _plan_profiler),
     Patch("cache_folder", "torch._inductor.utils", _plan_cache_folder),
 )

@@ -3,16 +3,13 @@
 When two threads collide on one, it is reported once.
 """
 
-import contextlib
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from .._mechanisms import settings
-from .._mechanisms.edits import WrapFunction, hide_from_dynamo, module_subclass
-from .._mechanisms.threads import single_threaded
+from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch
 
 # The setters in `torch._C`, and what each of them sets.
@@ -26,11 +23,6 @@ _SETTERS = {
     "_set_fp32_precision_setter": "the float32 precision",
 }
 _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
-# The functions whose kernel depends on the backends that an export switches off.
-_USERS_OF_BACKENDS = {
-    "torch.nn.functional": [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)],
-    "torch._VF": ["lstm", "gru", "rnn_tanh", "rnn_relu"],
-}
 
 
 def _noting(setting: str, read: Callable[[], object], *, shapes_graphs: bool) -> Any:
@@ -72,39 +64,4 @@ def _plan(torch: ModuleType) -> list[Edit]:
     return [*edits, WrapFunction(torch.backends.ContextProp, "__set__", _assign_switch)]
 
 
-def _reporting(name: str, base: type[ModuleType], exporter: threading.Thread) -> property:
-    def look_up(module: ModuleType) -> Any:
-        if (thread := threading.current_thread()) is not exporter:
-            settings.report_collision(
-                "export's backend switches",
-                f"Thread {thread.name!r} called {name} while an export in thread {exporter.name!r} "
-                "had cuDNN, mkldnn and NNPACK switched off, so it got a slower kernel that rounds "
-                "differently.",
-                "Export before such threads start, or in a process of its own.",
-            )
-        return vars(module)[name] if name in vars(module) else base.__getattr__(module, name)
-
-    hide_from_dynamo(look_up, with_callees=True)
-    return property(look_up, lambda module, value: vars(module).update({name: value}))
-
-
-@contextlib.contextmanager
-def _watching(switch_off: Callable[[], Any], _self: None, _args: Any, _kw: Any) -> Iterator[None]:
-    with switch_off(), contextlib.ExitStack() as undo:
-        for path, names in {} if single_threaded() else _USERS_OF_BACKENDS.items():
-            module, exporter = sys.modules[path], threading.current_thread()
-            base = type(module)
-            undo.callback(setattr, module, "__class__", base)
-            watchers = {name: _reporting(name, base, exporter) for name in names}
-            module.__class__ = module_subclass(base, **watchers)
-        yield
-
-
-def _plan_export(trace: ModuleType) -> list[Edit]:
-    return [WrapFunction(trace, "_ignore_backend_decomps", _watching)]
-
-
-PATCHES = (
-    Patch("shared_settings", "torch", _plan, needs=("thread_starts",)),
-    Patch("export_backends", "torch.export._trace", _plan_export, needs=("export_turn",)),
-)
+PATCH = Patch("shared_settings", "torch", _plan, needs=("thread_starts",))

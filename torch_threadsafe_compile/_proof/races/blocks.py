@@ -215,7 +215,7 @@ def overlapping_blocks_of_cpp_settings() -> None:
     assert (seen, torch.is_anomaly_enabled()) == ((True, False), False)
 
 
-@race("export_backend_flags", "mkldnn stays off")
+@race("export_backends", "mkldnn stays off")
 def export_beside_a_block_of_flags() -> None:
     flags = inside(lambda: torch.backends.mkldnn.flags(enabled=False))
     for pair in [(export, flags), (flags, export)]:
