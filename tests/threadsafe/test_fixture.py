@@ -224,9 +224,9 @@ def test_each_fault_is_blamed_on_its_cause():
             barrier.wait()
         return torch.rand(1)
 
-    with library.enabled(skip=["stance"]):
+    with library.enabled(skip=["generators"]):
         report = report_of(seeded)
-    assert "default generator" in report and "without these patches: stance (skipped)" in report
+    assert "default generator" in report and "without these patches: generators (skipped)" in report
 
     parked_data = []
 

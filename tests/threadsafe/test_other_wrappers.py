@@ -63,6 +63,7 @@ def with_wrapt(function, note):
 STYLES = (bare_closure, with_wraps, with_wrapt)
 # Setters of shared state, which the patches exist to keep from being called beside other threads.
 PREVENTED = {"set_fullgraph_compiled_frame_count", "set_eval_frame_override", "setstate"}
+PREVENTED |= {"_set_default_dtype", "_set_deterministic_algorithms", "_set_fp32_precision_setter"}
 PREVENTED |= {"_ensureCUDADeviceGuardSet"}  # on 2.11, after its first call
 # One patch for each way of depending on what is wrapped. A soak runs the races of all.
 CLOSE_TO_WRAPPERS = {

@@ -27,7 +27,7 @@ from torch_threadsafe_compile._proof.races.support import (
 from .support import fresh, snapshot, states
 
 TRACERS = [traced_modules, compile_cold, export, lambda pause: make_fx(Pausing(pause))(X)]
-SKIPS = strategies.sets(strategies.sampled_from(["fx_math", "config", "first_call"]), max_size=1)
+SKIPS = strategies.sets(strategies.sampled_from(["fx_math", "config", "stance"]), max_size=1)
 
 
 class Interrupted(Exception):

@@ -27,8 +27,8 @@ LASTING = (
 )
 DAMAGE = "The threads left torch in a bad state, so later tests in this process may fail too."
 DRAWS = (
-    "The function seeds or draws from torch's default generator, which threads share even with "
-    "the library on. If results depend on that, give each call a torch.Generator of its own."
+    "The function seeds or draws from torch's default generator, which threads share. If results "
+    "depend on that, turn the library on and seed in each call, or give each a torch.Generator."
 )
 RECOMPILES = (
     "The function compiles again on every call, so enough calls reach the recompile limit even "
