@@ -28,7 +28,8 @@ def test_patches_land_on_import_and_nothing_imports_torch():
         import torch_threadsafe_compile as library
         library.enable(strict=True)
         assert "torch" not in sys.modules
-        assert {patch["state"] for patch in library.status().values()} == {"pending"}
+        early = [name for name, patch in library.status().items() if patch["state"] != "pending"]
+        assert early == ["imports_after_main"]
         import torch
         assert library.status()["fx_module_methods"]["state"] == "applied"
         assert library.status()["compile_turn"]["state"] == "pending"
@@ -150,8 +151,8 @@ def test_disable_keeps_a_wrapper_that_another_package_put_over_ours():
         ours = fx._new_patcher
         fx._new_patcher = theirs = functools.wraps(ours)(lambda: (calls.append(1), ours())[1])
     assert fx._new_patcher is theirs
-    traced_modules(lambda: calls.append(dict(library._TURNS._depths)))
-    assert calls == [1, {}]
+    traced_modules(lambda: calls.append(library._TURNS.holds()))
+    assert calls == [1, []]
 
 
 @fresh

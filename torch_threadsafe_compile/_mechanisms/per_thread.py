@@ -10,18 +10,31 @@ from typing import Any
 from .._patch import Edit, require
 from .code_swap import route_through_module
 from .edits import hide_from_dynamo, module_subclass
+from .inherited import Inherited
 from .threads import after_fork
 
 _lock = threading.RLock()
 after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]
 
 
-def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) -> list[Edit]:
-    """Plan the edits. `idle_values` holds what each global is while nothing is being traced."""
+def per_thread_globals(
+    module: ModuleType, idle_values: Mapping[str, object], *, inherited: bool = False
+) -> list[Edit]:
+    """Plan the edits. `idle_values` holds what each global is outside any trace or block.
+
+    With `inherited`, autograd's threads see the values of the thread that they work for.
+    """
     for name in idle_values:
         require(module, name)
-    properties = _ModuleProperties(module, idle_values)
+    properties = _ModuleProperties(module, idle_values, _InheritedValues if inherited else _Values)
     return [properties, *route_through_module(module, frozenset(idle_values), properties.values)]
+
+
+def per_thread_attributes(module: ModuleType, idle_values: Mapping[str, object]) -> Edit:
+    """The same, for globals that torch only ever reaches through their module."""
+    for name in idle_values:
+        require(module, name)
+    return _ModuleProperties(module, idle_values, _Values)
 
 
 class _Values(threading.local):
@@ -32,16 +45,40 @@ class _Values(threading.local):
         by_thread[threading.get_ident()] = vars(self)
 
 
+class _InheritedValues:
+    """The same, for a thread and for autograd's threads while they work for it."""
+
+    def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
+        def make() -> dict[str, object]:
+            values = {name: {} if idle == {} else idle for name, idle in idle_values.items()}
+            by_thread[threading.get_ident()] = values
+            return values
+
+        vars(self).update(_values=Inherited(make), _idle_values=idle_values)
+        hide_from_dynamo(
+            _InheritedValues.__getattr__, _InheritedValues.__setattr__, with_callees=True
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if (values := self._values.peek()) is not None:
+            return values[name]
+        idle = self._idle_values[name]
+        return self._values.get()[name] if idle == {} else idle
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._values.get()[name] = value
+
+
 class _ModuleProperties:
     """Backs attributes of a module with a `threading.local`, through a subclass of its type.
 
     Reads take no lock. `_lock` orders writes and undo.
     """
 
-    def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
+    def __init__(self, module: ModuleType, idle_values: Mapping[str, object], kind: type) -> None:
         self._module, self._idle_values = module, idle_values
         self._by_thread: dict[int, dict[str, Any]] = {}
-        self.values = _Values(idle_values, self._by_thread)
+        self.values = kind(idle_values, self._by_thread)
         hide_from_dynamo(_Values.__init__, with_callees=True)
         self._applied = False
         self._slot = f"_per_thread_{min(idle_values)}"

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from . import tasks
 from .edits import View
 from .patient_lock import log
-from .tasks import Block, Task
+from .tasks import Scope, Task
 from .threads import Solitude, single_threaded
 
 T = TypeVar("T")
@@ -179,7 +179,7 @@ class DefaultGenerator:
             return result
         # A task that goes back on a stream that it shares has not seeded. It repeats its own draws.
         goes_back = save.worker is owner and save.stream is self._stream_of(owner.parent)
-        if goes_back or isinstance(owner, Block):
+        if goes_back or isinstance(owner, Scope):
             self._loaded.replay = _Replay(save.draws, dict(save.jumps), owner.worker)
             if save.jumps or save.is_interrupted:
                 self._loaded.parent_was = None
@@ -215,25 +215,25 @@ class Fork:
     """A saved state that gives its task a copy of the stream, until `restore` drops the copy."""
 
     def __init__(self, read: Callable[..., Any], *args: Any, for_compile: bool) -> None:
-        self._block, self._for_compile = Block(is_inherited=not for_compile), for_compile
+        self._scope, self._for_compile = Scope(is_inherited=not for_compile), for_compile
         self._state, self._solitude = read(*args), Solitude()
         save = _forget(id(self._state))
         self._generator = save.generator if save else None
         if self._generator:
             is_scratch = for_compile and not single_threaded()
-            self._block.streams[self._generator] = _Stream(self._state, is_scratch=is_scratch)
+            self._scope.streams[self._generator] = _Stream(self._state, is_scratch=is_scratch)
             self._generator.use(_nothing)
 
     def restore(self, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Of a generator that has no streams, a compile must not rewind other threads' draws.
         if self._generator or not self._for_compile or self._solitude.has_lasted():
             write(self._state, *args, **kwargs)
-        self._block.end()
+        self._scope.end()
         if self._generator:
             self._generator.use(_nothing)
 
     def __del__(self) -> None:
-        self._block.end()  # if torch raised before it could restore
+        self._scope.end()  # if torch raised before it could restore
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._state, name)

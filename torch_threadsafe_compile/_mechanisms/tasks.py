@@ -1,12 +1,12 @@
 """Which thread or pool task is running, and who started it."""
 
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .inherited import Inherited
+from .threads import is_autograd_thread
 
 T = TypeVar("T")
 ticks = itertools.count()  # orders events among threads
@@ -17,7 +17,7 @@ class Task:
 
     def __init__(self, parent: "Task | None") -> None:
         self.parent, self.began, self.has_ended = parent, next(ticks), False
-        self.worker = self  # in a block, the task that entered it
+        self.worker = self  # in a scope, the task that entered it
         self.streams: dict[Any, Any] = {}  # of random numbers, by generator
         for task in self.lineage():  # or a timer that starts the next would keep them all
             while task.parent and task.parent.has_ended and not task.parent.streams:
@@ -35,7 +35,7 @@ class Task:
         self.has_ended = True
 
 
-class Block(Task):
+class Scope(Task):
     """A stretch of the current task that has random numbers of its own."""
 
     def __init__(self, *, is_inherited: bool) -> None:
@@ -47,8 +47,8 @@ class Block(Task):
     def end(self) -> None:
         self.streams.clear()
         self.has_ended = True
-        while isinstance(block := _here.task, Block) and block.has_ended:
-            _here.task = block._outer
+        while isinstance(scope := _here.task, Scope) and scope.has_ended:
+            _here.task = scope._outer
 
 
 class _Here(threading.local):
@@ -61,10 +61,10 @@ _callers: Inherited[dict[str, Any]] | None = None
 
 
 def current() -> Task:
-    """The innermost task or block. In autograd's threads, it is that of `backward`'s caller."""
+    """The innermost task or scope. In autograd's threads, it is that of `backward`'s caller."""
     if task := _here.task:
         return task
-    if _works_for_autograd():
+    if is_autograd_thread():
         caller = _callers.peek() if _callers else None
         return (caller or {}).get("task") or MAIN
     thread = threading.current_thread()
@@ -73,22 +73,17 @@ def current() -> Task:
     return task
 
 
-def _works_for_autograd() -> bool:
-    is_foreign = isinstance(threading.current_thread(), threading._DummyThread)
-    return is_foreign and sys.modules["torch"]._C._current_graph_task_id() >= 0
-
-
 def share_with_autograd() -> None:
     """Let backward passes that this thread starts from now on see its task."""
     global _callers
     _callers = _callers or Inherited(lambda: vars(_here))
-    if not _works_for_autograd():
+    if not is_autograd_thread():
         _callers.get()
 
 
 def starter() -> Task:
     """The parent of a thread that is started now, or of a task that is submitted now."""
-    return next(t for t in current().lineage() if not isinstance(t, Block) or t.is_inherited)
+    return next(t for t in current().lineage() if not isinstance(t, Scope) or t.is_inherited)
 
 
 def note_start(thread: threading.Thread) -> None:

@@ -12,6 +12,7 @@ _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt."
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 _starts = 0  # by the user's code. A thread may come and go between two looks.
+on_start: list[Callable[[], None]] = []  # called in the thread that starts one of the user's
 
 
 def count_start() -> None:
@@ -36,6 +37,12 @@ def _users_threads(_starts: int, _alive: int) -> list[threading.Thread]:
 
 def _is_foreign(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
+
+
+def is_autograd_thread() -> bool:
+    """Whether this is one of autograd's device threads, in a backward pass."""
+    is_foreign = _is_foreign(threading.current_thread())
+    return is_foreign and sys.modules["torch"]._C._current_graph_task_id() >= 0
 
 
 def callers() -> Iterator[FrameType]:
