@@ -13,8 +13,8 @@ from typing import Literal, TypedDict
 from . import _fingerprints, _self_check, _users
 from ._environment import ALLOW_UNTESTED, SKIP
 from ._import_hook import ImportHook
+from ._mechanisms.counters import log
 from ._mechanisms.edits import Layer
-from ._mechanisms.patient_lock import log
 from ._mechanisms.threads import after_fork, single_threaded
 from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ._environment import ALLOW_UNTESTED, SKIP, SWITCH
 from ._fingerprints import fingerprint, recorded, torch_folder
-from ._mechanisms.patient_lock import log
+from ._mechanisms.counters import log
 
 _TIMEOUT = 300  # seconds
 HUNG = "hung"

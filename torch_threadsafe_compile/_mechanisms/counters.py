@@ -1,6 +1,7 @@
 """Counts of waits, restarted compiles and collisions, for `stats()`."""
 
 import contextlib
+import copy
 import logging
 import sys
 import threading
@@ -47,6 +48,7 @@ class Stats(TypedDict):
 
 _lock = threading.RLock()  # guards the rows
 _rows: dict[str, dict[tuple[str, ...], Any]] = {kind: {} for kind in Stats.__annotations__}
+_under_way: dict[int, tuple[Any, float]] = {}  # by thread: its wait's row, and when it began
 
 
 def _count(kind: str, kept: str, **names: str) -> Any:
@@ -65,18 +67,29 @@ def waiting(lock: str, holders: Iterable[int]) -> Iterator[None]:
     holder = ", ".join(sorted({_name_of(thread) for thread in holders}))
     # Unlike `record_function`, it is no operator, which a tracer in this thread would record.
     in_profile = sys.modules["torch"]._C._profiler._RecordFunctionFast
-    began = time.monotonic()
+    thread = threading.current_thread().name
+    with _lock:
+        row = _count("waits", "lock", thread=thread, lock=lock, holder=holder)
+        _add_time(row, began := time.monotonic())
+        _under_way[threading.get_ident()] = row, began
     try:
-        with in_profile(f"torch_threadsafe_compile: waiting for {lock}"):
+        with in_profile(f"torch_threadsafe_compile: waiting for the lock for {lock}"):
             yield
     finally:
-        seconds, thread = time.monotonic() - began, threading.current_thread().name
         with _lock:
-            row = _count("waits", "lock", thread=thread, lock=lock, holder=holder)
-            row["seconds"] = row.get("seconds", 0.0) + seconds
-            row["longest_seconds"] = max(row.get("longest_seconds", 0.0), seconds)
+            _under_way.pop(threading.get_ident(), None)
+            seconds = _add_time(row, began)
         if seconds >= _LOGGED_SECONDS:
-            log.info("Thread %r waited %.1f s for %s in %r.", thread, seconds, lock, holder)
+            log.info(
+                "%r waited %.1f s for the lock for %s, held by %r.", thread, seconds, lock, holder
+            )
+
+
+def _add_time(row: Any, began: float) -> float:
+    seconds = time.monotonic() - began
+    row["seconds"] = row.get("seconds", 0.0) + seconds
+    row["longest_seconds"] = max(row.get("longest_seconds", 0.0), seconds)
+    return seconds
 
 
 def count_restart(function: str, reason: str) -> None:
@@ -92,8 +105,13 @@ def count_collision(state: str, other_thread: str) -> None:
 
 
 def snapshot() -> Stats:
+    """Waits that are under way count with their time so far."""
     with _lock:
-        found: Any = {kind: list(map(dict, rows.values())) for kind, rows in _rows.items()}
+        found: Any
+        found, under_way = copy.deepcopy((_rows, _under_way))
+    for row, began in under_way.values():
+        _add_time(row, began)
+    found = {kind: list(rows.values()) for kind, rows in found.items()}
     found["waits"].sort(key=lambda row: -row["seconds"])
     return found  # type: ignore[no-any-return]
 
@@ -105,7 +123,7 @@ def _name_of(ident: int) -> str:
 
 def _start_afresh() -> None:
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for rows in _rows.values():
+    for rows in (_under_way, *_rows.values()):
         rows.clear()
 
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+from .counters import log
 from .edits import hide_from_dynamo
-from .patient_lock import log
 from .threads import after_fork
 
 _OWN_DICTS = {

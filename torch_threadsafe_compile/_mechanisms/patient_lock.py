@@ -11,11 +11,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from .block import Block, Steps
+from .counters import log, waiting
 from .edits import hide_from_dynamo
 from .stacks import format_frames, frames_of
 from .threads import after_fork, is_stdlib, is_within, module_of, on_start
-
-log = logging.getLogger("torch_threadsafe_compile")
 
 # A holder that stands idle for this long is taken to be waiting for another thread.
 STALL_SECONDS = 10.0
@@ -134,7 +133,8 @@ class PatientLock(Block):
             self._waiters.append(hold)
         try:
             _waiting[hold.thread] = self, hold
-            self._wait(hold)
+            with waiting(self._purpose, (other.thread for other in self.holds())):
+                self._wait(hold)
         finally:
             _waiting.pop(hold.thread, None)
 
@@ -190,7 +190,7 @@ class PatientLock(Block):
         hold.wake.release()
 
     def _wait(self, hold: Hold) -> None:
-        """Every wait for one of our locks starts and ends here."""
+        """Return once the lock is granted, or to break a deadlock."""
         began, watch = time.monotonic(), _Watch([])
         while hold not in self._holds:
             if (blockers := self._blockers(hold)) != watch.holds:

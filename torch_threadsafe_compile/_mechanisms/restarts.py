@@ -15,8 +15,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .._patch import Unsupported, require
+from .counters import count_restart, log
 from .edits import Actions
-from .patient_lock import log
 from .threads import Solitude, single_threaded
 from .wrappers import own_function
 
@@ -77,7 +77,7 @@ def again_if_disturbed(function: Callable[..., Any], _self: object, args: Any, k
         except Exception as error:
             if not (change := suspicions.about(error)):
                 raise
-        log.debug("Starting %s again: %s", getattr(function, "__name__", function), change)
+        count_restart(getattr(function, "__name__", str(function)), change)
     return function(*args, **kwargs)
 
 
@@ -115,7 +115,7 @@ class Restarts:
             if change is None:
                 pauses.pop(backend, None)
                 return result
-            log.debug("Discarding a compile of %s: %s", _describe(code), change)
+            count_restart(_describe(code), change)
             vars(self._convert_frame)["initial_global_state"] = self._settings_now()
         self._give_up(code, backend, change, time.monotonic() - began)
         return self._run_eagerly(given["compile_id"])

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from . import tasks
+from .counters import log
 from .edits import View
-from .patient_lock import log
 from .tasks import Scope, Task
 from .threads import Solitude, single_threaded
 

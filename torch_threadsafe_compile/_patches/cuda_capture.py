@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms import patient_lock
+from .._mechanisms.counters import waiting
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch, require, require_gpu_build
 
@@ -56,9 +57,12 @@ class _Gate:
         ]
 
     def _wait(self, others: Callable[[], list[int]]) -> None:
-        if not self._changed.wait_for(lambda: not others(), patient_lock.LONG_WAIT_SECONDS):
-            patient_lock.report_long_wait("capturing a CUDA graph", others())
-            self._changed.wait_for(lambda: not others())
+        if not others():
+            return
+        with waiting("capturing a CUDA graph", others()):
+            if not self._changed.wait_for(lambda: not others(), patient_lock.LONG_WAIT_SECONDS):
+                patient_lock.report_long_wait("capturing a CUDA graph", others())
+                self._changed.wait_for(lambda: not others())
 
 
 def _plan(torch: ModuleType) -> list[Edit]:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._mechanisms.counters import log
 from .._mechanisms.edits import Actions, WrapFunction
-from .._mechanisms.patient_lock import log
 from .._mechanisms.plain_capture import PlainGraph, load_runtime
 from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, Unsupported, require_gpu_build, torch_release

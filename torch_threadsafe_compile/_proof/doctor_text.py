@@ -10,6 +10,11 @@ from .verdict import table
 
 _WIDTH = 100
 
+_STATS = {
+    "waits": "{thread} waited {seconds:.3f} s for {holder} ({lock})",
+    "restarts": "a compile started again: {reason}",
+    "collisions": "{thread} and {other_thread} collided on {state}",
+}
 _REMEDIES = {
     "untested": "This torch differs from the tested releases, and some patches did not pass their "
     "check on it, so the state that they cover stays shared. Upgrade torch-threadsafe-compile. Or "
@@ -28,6 +33,7 @@ def render(findings: Mapping[str, Any]) -> str:
         versions,
         _patches(findings["patches"]),
         _probes(findings["probes"]),
+        _stats(findings["probes"]),
         # The patches' reasons say what failed, and tracebacks would bury the remedy.
         *([] if "untested" in _states(findings) else _failures(findings["probes"])),
         _conclusion(findings),
@@ -53,6 +59,13 @@ def _probes(probes: Mapping[str, Any]) -> Iterator[str]:
     yield table(
         (name, it["stock"]["summary"], it["library"]["summary"]) for name, it in probes.items()
     )
+
+
+def _stats(probes: Mapping[str, Any]) -> Iterator[str]:
+    yield "WAITS, RESTARTS AND COLLISIONS WITH THE LIBRARY, AS stats() GIVES THEM"
+    for name, probe in probes.items():
+        for kind, rows in (probe["library"]["stats"] or {}).items():
+            yield from (f"{name}: {_STATS[kind].format(**row)} ({row['count']}x)" for row in rows)
 
 
 def _failures(probes: Mapping[str, Any]) -> Iterator[list[str]]:

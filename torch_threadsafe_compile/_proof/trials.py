@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _REGISTRY, PatchStatus, disable, enable, status
+from .. import _REGISTRY, PatchStatus, Stats, disable, enable, stats, status
 from .._patches import PATCHES
 from .interleaving import PATIENCE
 from .processes import ChildFailed, in_fresh_process
@@ -26,6 +26,7 @@ _EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILI
 class Trial:
     failure: str | None  # a traceback, or how the process died
     output: str  # with the threads' stacks, after a hang or a crash
+    stats: Stats | None = None  # unless it failed
 
     def shows(self, symptom: str) -> bool:
         """Quoted source does not count: an `assert` that never ran has the symptom in it too."""
@@ -71,10 +72,10 @@ def run_trial(
 ) -> Trial:
     """The `options` are those of `enable()`."""
     with tempfile.TemporaryDirectory() as folder:
-        output, failure = Path(folder, "output"), None
+        output, failure, counted = Path(folder, "output"), None, None
         output.touch()
         try:
-            in_fresh_process(
+            counted = in_fresh_process(
                 _run,
                 race.run,
                 race.patch,
@@ -85,10 +86,10 @@ def run_trial(
             )
         except ChildFailed as error:
             failure = str(error)
-        return Trial(failure, output.read_text(errors="replace"))
+        return Trial(failure, output.read_text(errors="replace"), counted)
 
 
-def _run(scenario: Scenario, patch: str, options: dict[str, Any] | None, output: Path) -> None:
+def _run(scenario: Scenario, patch: str, options: dict[str, Any] | None, output: Path) -> Stats:
     with output.open("wb") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
@@ -101,6 +102,7 @@ def _run(scenario: Scenario, patch: str, options: dict[str, Any] | None, output:
         if patch != "fake_cuda_guard":
             keep_cuda_stand_in_alive()
     scenario()
+    return stats()
 
 
 def status_after_imports() -> dict[str, PatchStatus]:
