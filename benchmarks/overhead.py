@@ -51,8 +51,9 @@ def attend(x: torch.Tensor) -> torch.Tensor:
 
 
 def warm(function: Callable[[torch.Tensor], object]) -> Timer:
+    """Batches are short, so that some fit between two context switches on a busy machine."""
     function(X)
-    return lambda: min(timeit.repeat(lambda: function(X), number=200, repeat=3)) / 200
+    return lambda: min(timeit.repeat(lambda: function(X), number=20, repeat=30)) / 20
 
 
 def cold(backend: str) -> Timer:
@@ -78,6 +79,7 @@ CASES: dict[str, Callable[[], Timer]] = {
     "attention without dropout": lambda: warm(attend),
     "random op, rand_like": lambda: warm(torch.rand_like),
     "random op, dropout": lambda: warm(nn.functional.dropout),
+    "random op, multinomial": lambda: warm(lambda x: torch.multinomial(x, 1)),
     "cold compile, aot_eager": lambda: cold("aot_eager"),
     "cold compile, Inductor": lambda: cold("inductor"),
 }

@@ -79,12 +79,16 @@ class DefaultGenerator:
         self._is_capturing, self._on_contention = is_capturing, on_contention
         self._main = self._loaded = _Stream()
 
-    def draw(self, operator: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        task = tasks.current()
+    def draw(self, operator: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """Run a random operator. Every draw comes here, so the usual case calls nothing else."""
+        task = tasks.here.task or tasks.current()
         with self.lock:
-            stream = self._stream_of(task)
+            owner: Task | None = task
+            while owner and not owner.streams:
+                owner = owner.parent
+            stream = self._stream_of(owner) if owner else self._main
             if stream is self._loaded and not (stream.saves or stream.replay):
-                return operator(*args, **kwargs)
+                return operator(*args, **kwargs) if kwargs else operator(*args)
             return self.use(self._count_and_draw, task.worker, operator, args, kwargs)
 
     def use(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -42,13 +42,13 @@ class Block(Task):
         super().__init__(current())
         self.worker, self.is_inherited = current().worker, is_inherited
         share_with_autograd()
-        self._outer, _here.task = _here.task, self
+        self._outer, here.task = here.task, self
 
     def end(self) -> None:
         self.streams.clear()
         self.has_ended = True
-        while isinstance(block := _here.task, Block) and block.has_ended:
-            _here.task = block._outer
+        while isinstance(block := here.task, Block) and block.has_ended:
+            here.task = block._outer
 
 
 class _Here(threading.local):
@@ -56,20 +56,20 @@ class _Here(threading.local):
 
 
 MAIN = Task(None)
-_here = _Here()
+here = _Here()
 _callers: Inherited[dict[str, Any]] | None = None
 
 
 def current() -> Task:
     """The innermost task or block. In autograd's threads, it is that of `backward`'s caller."""
-    if task := _here.task:
+    if task := here.task:
         return task
     if _works_for_autograd():
         caller = _callers.peek() if _callers else None
         return (caller or {}).get("task") or MAIN
     thread = threading.current_thread()
     is_main = thread is threading.main_thread()
-    task = _here.task = vars(thread).get("_threadsafe_task") or (MAIN if is_main else Task(MAIN))
+    task = here.task = vars(thread).get("_threadsafe_task") or (MAIN if is_main else Task(MAIN))
     return task
 
 
@@ -81,7 +81,7 @@ def _works_for_autograd() -> bool:
 def share_with_autograd() -> None:
     """Let backward passes that this thread starts from now on see its task."""
     global _callers
-    _callers = _callers or Inherited(lambda: vars(_here))
+    _callers = _callers or Inherited(lambda: vars(here))
     if not _works_for_autograd():
         _callers.get()
 
@@ -101,11 +101,11 @@ def note_end() -> None:
 
 
 def run_as(task: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    earlier, _here.task = _here.task, task
+    earlier, here.task = here.task, task
     try:
         return function(*args, **kwargs)
     finally:
-        _here.task = earlier
+        here.task = earlier
 
 
 def run_in_pool(submitter: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -117,23 +117,23 @@ def _kernel(operator: Any) -> Callable[..., Any]:
     below = in_c._dispatch_keyset_full_after(keys.BackendSelect)
     names = [argument.name for argument in operator._schema.arguments]
     dropout_at = names.index("dropout_p") if "dropout_p" in names else None
-    routes: dict[int, tuple[Any, str]] = {}
+    routes: dict[int, tuple[tuple[Any], bool, bool]] = {}
 
-    def route(keyset: Any) -> tuple[Any, str]:
+    def route(keyset: Any) -> tuple[tuple[Any], bool, bool]:
         onward = keyset & (below | in_c.DispatchKeySet(keys.PythonDispatcher))
         backend = (keyset & below).highestPriorityTypeId().name
-        routes[keyset.raw_repr()] = onward, backend
-        return onward, backend
+        return routes.setdefault(
+            keyset.raw_repr(), ((onward,), backend == "CPU", backend == "CUDA")
+        )
 
     def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        onward, backend = routes.get(keyset.raw_repr()) or route(keyset)
-        draws = _generators and (dropout_at is None or args[dropout_at])
-        if draws and backend in ("CPU", "CUDA"):
-            generator = _generators[_CPU] if backend == "CPU" else _on_gpu_of(args, kwargs)
-            given = kwargs.get("generator")
+        onward, on_cpu, on_gpu = routes.get(keyset.raw_repr()) or route(keyset)
+        if (on_cpu or on_gpu) and _generators and (dropout_at is None or args[dropout_at]):
+            generator = _generators[_CPU] if on_cpu else _on_gpu_of(args, kwargs)
+            given = kwargs.get("generator") if kwargs else None
             if given is None or given._cdata == generator.real._cdata:
-                return generator.draw(redispatch, onward, *args, **kwargs)
-        return redispatch(onward, *args, **kwargs)
+                return generator.draw(redispatch, onward + args, kwargs)
+        return redispatch(*onward, *args, **kwargs)
 
     hide_from_dynamo(kernel, with_callees=True)
     return kernel
