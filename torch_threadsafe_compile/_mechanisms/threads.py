@@ -11,6 +11,7 @@ from types import FrameType
 _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_alive: dict[int, threading.Thread] = vars(threading)["_active"]
 _starts = 0  # by the user's code. A thread may come and go between two looks.
 
 
@@ -32,6 +33,11 @@ def single_threaded() -> bool:
 def _users_threads(_starts: int, _alive: int) -> list[threading.Thread]:
     """Warm calls ask, so the answer is kept until a thread starts or ends."""
     return [t for t in threading.enumerate() if t not in helpers and not _is_foreign(t)]
+
+
+def started_by_python() -> set[int]:
+    """Their identifiers. This takes no lock, which a thread that has stopped might hold."""
+    return {ident for ident, thread in _alive.copy().items() if not _is_foreign(thread)}
 
 
 def _is_foreign(thread: threading.Thread) -> bool:

@@ -8,6 +8,7 @@ in the functions that seed, give each task its stream.
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from .._mechanisms import tasks
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import Actions, SetAttribute, View, WrapFunction, hide_from_dynamo
+from .._mechanisms.exits import after_atexit
 from .._mechanisms.patient_lock import PatientLock
 from .._mechanisms.rng_streams import DefaultGenerator, Fork, forking
 from .._mechanisms.threads import after_fork, single_threaded
@@ -79,7 +81,7 @@ class _Kernels:
     def add(self, names: Iterable[str]) -> None:
         torch = sys.modules["torch"]
         with self.lock:
-            self._library = self._library or torch.library.Library("aten", "IMPL")
+            self._library = self._library or _lasting_library()
             for name in set(names) - self._names:
                 packet, _, overload = name.removeprefix("aten::").partition(".")
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -96,6 +98,18 @@ class _Kernels:
 
 _generators, _kernels = _Generators(), _Kernels()
 after_fork(_generators.renew_locks)
+after_atexit(
+    _generators.clear
+)  # a finalizer may draw, and a daemon thread may keep a lock for good
+
+
+def _lasting_library() -> Any:
+    """torch would free its kernels in an `atexit` handler, while daemon threads run them."""
+    library = sys.modules["torch"].library.Library("aten", "IMPL")
+    for reference in weakref.getweakrefs(library):
+        if isinstance(finalizer := reference.__callback__, weakref.finalize):
+            finalizer.atexit = False
+    return library
 
 
 @functools.cache
