@@ -10,6 +10,7 @@ import torch
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, run_script, spawn, spawn_until, wait
+from torch_threadsafe_compile._mechanisms import patient_lock, rng_streams
 from torch_threadsafe_compile._proof.races.exits import (
     during_finalization,
     exit_code_after,
@@ -28,17 +29,6 @@ def require(condition):
         os._exit(2)
 
 
-def in_function(name, action, work):
-    """Start a daemon thread that does `action` whenever it enters a function of this name."""
-
-    def run():
-        sys.setprofile(lambda frame, event, _: (event, frame.f_code.co_name) == entry and action())
-        work()
-
-    entry = ("call", name)
-    spawn(run)
-
-
 @fresh
 def test_a_thread_that_waits_to_compile_does_not_wake_during_finalization():
     """It would be unwound through Dynamo's C++ frame. On stock torch it sleeps through the exit."""
@@ -47,14 +37,15 @@ def test_a_thread_that_waits_to_compile_does_not_wake_during_finalization():
         library.enable(strict=True)
         gate = Gate()
         spawn_until(gate, torch.compile(lambda x: x + 1, backend=lambda *_: gate.park()), X)
-        compiled = torch.compile(lambda x: x + 2, backend="eager")
-        in_function("_look_at", note_waiter, lambda: compiled(X))
+        patient_lock._look_at = note_waiter
+        spawn(torch.compile(lambda x: x + 2, backend="eager"), X)
         wait(waits)
         during_finalization(outlast_a_wake_up)
 
-    def note_waiter():
+    def note_waiter(holder, look_at=patient_lock._look_at):
         waiters.add(threading.get_native_id())
         waits.set()
+        return look_at(holder)
 
     def outlast_a_wake_up():
         threading.Event().wait(0.5)
@@ -70,7 +61,8 @@ def test_a_thread_may_be_in_a_random_operator_while_a_finalizer_draws():
         library.enable(strict=True)
         drawing = threading.Event()
         kept.append(torch.get_rng_state())  # draws are counted, with the lock held
-        in_function("_count_and_draw", lambda: poll_for_good(drawing), lambda: torch.rand(1))
+        rng_streams.DefaultGenerator._count_and_draw = lambda *_: poll_for_good(drawing)
+        spawn(torch.rand, 1)
         wait(drawing)
         during_finalization(lambda: (threading.Event().wait(0.1), torch.rand(1)))
 

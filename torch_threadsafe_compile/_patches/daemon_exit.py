@@ -20,7 +20,7 @@ from .._patch import Edit, NotNeeded, Patch
 
 _STEP_SECONDS = 0.01
 _MOST_SECONDS = 1.0  # well over the time between two wake-ups of a lock's waiter
-_PACKAGE = (__name__.partition(".")[0],)
+_AT_RISK = (__name__.partition(".")[0], "torch._dynamo")
 _parked: set[int] = set()
 _is_on = False
 
@@ -35,7 +35,7 @@ class _Park(BaseException):
 
 
 def _park_daemon_threads() -> None:
-    """A thread that is blocked cannot be parked, so wait only for those inside the library."""
+    """A blocked thread cannot be parked, so wait only for those in our code or Dynamo's."""
     deadline = time.monotonic() + _MOST_SECONDS
     while _is_on and (running := _running()) and time.monotonic() < deadline:
         for thread in running:
@@ -43,7 +43,7 @@ def _park_daemon_threads() -> None:
                 ctypes.c_ulong(thread), ctypes.py_object(_Park)
             )
         time.sleep(_STEP_SECONDS)
-        if running == _running() and not _any_in_library(running):
+        if running == _running() and not _any_at_risk(running):
             return
 
 
@@ -52,11 +52,11 @@ def _running() -> set[int]:
     return threads.started_by_python() - _parked - {threading.get_ident()}
 
 
-def _any_in_library(running: set[int]) -> bool:
+def _any_at_risk(running: set[int]) -> bool:
     innermost = innermost_frames()
     frames = (frame for thread in running for frame in frames_from(innermost.get(thread)))
     modules = set(map(threads.module_of, frames)) - {tasks.__name__}  # beneath every pool's task
-    return any(threads.is_within(module, _PACKAGE) for module in modules)
+    return any(threads.is_within(module, _AT_RISK) for module in modules)
 
 
 def _switch(is_on: bool) -> None:
