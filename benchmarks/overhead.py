@@ -3,8 +3,8 @@
     python benchmarks/overhead.py
 
 Two processes are forked from this one, and one calls enable(). They time the same work by turns,
-and the figure is the median ratio of those pairs. An idle thread is alive in both, since the
-library takes shortcuts in a process with one thread.
+and the figure is the median ratio of those pairs. An idle thread is alive in both, unless the row
+says otherwise, since the library takes shortcuts in a process with one thread.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 import torch._inductor.compile_fx
@@ -50,10 +52,24 @@ def attend(x: torch.Tensor) -> torch.Tensor:
     return nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)
 
 
-def warm(function: Callable[[torch.Tensor], object]) -> Timer:
+def warm(function: Callable[[torch.Tensor], object], calls: int = 20) -> Timer:
     """Batches are short, so that some fit between two context switches on a busy machine."""
     function(X)
-    return lambda: min(timeit.repeat(lambda: function(X), number=20, repeat=30)) / 20
+    return lambda: min(timeit.repeat(lambda: function(X), number=calls, repeat=30)) / calls
+
+
+def add_one(**options: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    return torch.compile(lambda x: x + 1, **options)
+
+
+def thread_per_request(function: Callable[[torch.Tensor], object]) -> Timer:
+    def request(x: torch.Tensor) -> None:
+        thread = threading.Thread(target=function, args=(x,))
+        thread.start()
+        thread.join()
+
+    function(X)
+    return warm(request, calls=3)
 
 
 def cold(backend: str) -> Timer:
@@ -71,9 +87,13 @@ def cold(backend: str) -> Timer:
 
 
 CASES: dict[str, Callable[[], Timer]] = {
-    "warm x + 1, eager backend": lambda: warm(torch.compile(lambda x: x + 1, backend="eager")),
-    "warm x + 1, Inductor": lambda: warm(torch.compile(lambda x: x + 1)),
-    "warm x + 1, Inductor, fullgraph": lambda: warm(torch.compile(lambda x: x + 1, fullgraph=True)),
+    "warm x + 1, eager backend": lambda: warm(add_one(backend="eager")),
+    "warm x + 1, Inductor": lambda: warm(add_one()),
+    "warm x + 1, Inductor, fullgraph": lambda: warm(add_one(fullgraph=True)),
+    "warm x + 1, Inductor, fullgraph, 0 idle threads": lambda: warm(add_one(fullgraph=True)),
+    "warm x + 1, Inductor, fullgraph, 1000 idle threads": lambda: warm(add_one(fullgraph=True)),
+    "thread per request": lambda: thread_per_request(add_one(fullgraph=True)),
+    "thread per request, 1000 idle threads": lambda: thread_per_request(add_one(fullgraph=True)),
     "warm compiled module": lambda: warm(torch.compile(model())),
     "eager module": lambda: warm(model()),
     "attention without dropout": lambda: warm(attend),
@@ -94,11 +114,13 @@ def set_up(with_library: bool) -> None:
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
 @functools.cache
 def timer(case: str) -> Timer:
+    idle = re.search(r"(\d+) idle threads", case)
+    for _ in range(int(idle[1]) if idle else 1):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     return CASES[case]()
 
 
@@ -133,11 +155,11 @@ def start_up(modules: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3, help="for each pair of processes")
-    parser.add_argument("--only", default="", help="keep the rows whose name contains this")
+    parser.add_argument("--only", default="", help="keep the rows whose name matches this")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
     for case in CASES:
-        if options.only in case:
+        if re.search(options.only, case):
             duration = options.seconds * (4 if "cold" in case else 1)
             pairs = [pair for _ in range(3) for pair in time_pairs(case, duration)]
             low, ratio, high = statistics.quantiles(library / stock for stock, library in pairs)
@@ -147,7 +169,7 @@ def main() -> None:
                 f"(quartiles {low:.2f} to {high:.2f})"
             )
     for modules in ("torch", "torch._inductor.compile_fx, torch.export._trace"):
-        if options.only in (label := f"start-up after importing {modules}"):
+        if re.search(options.only, label := f"start-up after importing {modules}"):
             print(f"{label}: {start_up(modules):.3f} s")
 
 

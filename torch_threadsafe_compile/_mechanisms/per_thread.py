@@ -28,7 +28,8 @@ class _Values(threading.local):
     """Starts each thread with idle values of its own, and lists them where `undo` finds them."""
 
     def __init__(self, idle_values: Mapping[str, object], by_thread: dict[int, Any]) -> None:
-        vars(self).update(copy.deepcopy(idle_values))
+        for name, idle in idle_values.items():  # a thread per request pays for each copy
+            setattr(self, name, idle if isinstance(idle, bool | None) else copy.deepcopy(idle))
         by_thread[threading.get_ident()] = vars(self)
 
 
@@ -48,10 +49,12 @@ class _ModuleProperties:
         self._properties = {name: self._property(name) for name in idle_values}
 
     def _property(self, name: str) -> property:
+        idle = self._idle_values[name]
+
         def write(_module: ModuleType, value: object) -> None:
             with _lock:
                 # A use that began before apply() set the real global, so it must clear that.
-                ends_earlier_use = value is getattr(self.values, name) is self._idle_values[name]
+                ends_earlier_use = value is idle and getattr(self.values, name) is idle
                 setattr(self.values, name, value)
                 if ends_earlier_use or not self._applied:
                     vars(self._module)[name] = value

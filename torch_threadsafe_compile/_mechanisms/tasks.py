@@ -19,9 +19,11 @@ class Task:
         self.parent, self.began, self.has_ended = parent, next(ticks), False
         self.worker = self  # in a block, the task that entered it
         self.streams: dict[Any, Any] = {}  # of random numbers, by generator
-        for task in self.lineage():  # or a timer that starts the next would keep them all
+        task: Task | None = self
+        while task:  # skip those that ended, or a timer that starts the next would keep them all
             while task.parent and task.parent.has_ended and not task.parent.streams:
                 task.parent = task.parent.parent
+            task = task.parent
 
     def lineage(self) -> Iterator["Task"]:
         task: Task | None = self
@@ -88,7 +90,10 @@ def share_with_autograd() -> None:
 
 def starter() -> Task:
     """The parent of a thread that is started now, or of a task that is submitted now."""
-    return next(t for t in current().lineage() if not isinstance(t, Block) or t.is_inherited)
+    task = current()
+    while isinstance(task, Block) and not task.is_inherited and task.parent:
+        task = task.parent
+    return task
 
 
 def note_start(thread: threading.Thread) -> None:
@@ -96,8 +101,9 @@ def note_start(thread: threading.Thread) -> None:
 
 
 def note_end() -> None:
-    current().worker.end()
-    vars(threading.current_thread()).pop("_threadsafe_task", None)
+    noted = vars(threading.current_thread()).pop("_threadsafe_task", None)
+    if task := here.task or noted:
+        task.worker.end()
 
 
 def run_as(task: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

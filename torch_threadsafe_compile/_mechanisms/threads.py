@@ -1,6 +1,6 @@
 """Which other threads there are, and who called."""
 
-import functools
+import itertools
 import os
 import sys
 import threading
@@ -11,7 +11,9 @@ from types import FrameType
 _PATCH_CODE = (f"{__package__}.", "torch_threadsafe_compile._patches.", "wrapt.")
 # Started by torch for its own ends, such as Inductor's pools. They run no code of the user's.
 helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
-_alive: dict[int, threading.Thread] = vars(threading)["_active"]
+# threading's own tables. Its functions for them take a lock, and `enumerate` copies both.
+_alive: dict[int | None, threading.Thread] = vars(threading)["_active"]
+_starting: dict[threading.Thread, object] = vars(threading)["_limbo"]
 _starts = 0  # by the user's code. A thread may come and go between two looks.
 
 
@@ -20,24 +22,40 @@ def count_start() -> None:
     _starts += 1
 
 
+class _Census:
+    """The two oldest threads of the user's. While both live, no other thread changes the answer."""
+
+    def __init__(self) -> None:
+        self.starts, self.size = _starts, len(_starting) + len(_alive)
+        starting, alive = list(_starting), _alive.copy()  # in the order in which threads move
+        users = filter(_is_users, itertools.chain(alive.values(), starting))
+        self.threads = [(thread.ident, thread) for thread in itertools.islice(users, 2)]
+        self.only = self.threads[0][0] if len(self.threads) == 1 else None
+
+    def has_company(self) -> bool:
+        return len(self.threads) > 1 and all(_alive.get(i) is thread for i, thread in self.threads)
+
+
 def single_threaded() -> bool:
     """Whether the user's code runs in one thread, or in autograd's threads on its behalf."""
-    threads = _users_threads(_starts, threading.active_count())
-    return len(threads) == 1 and (
-        threads[0].ident == threading.get_ident()
-        or sys.modules["torch"]._C._current_graph_task_id() >= 0
+    global _census
+    census = _census
+    if not census.only or census.starts != _starts or census.size != len(_starting) + len(_alive):
+        if census.has_company():
+            return False
+        census = _census = _Census()
+    return census.only == threading.get_ident() or (
+        census.only is not None and sys.modules["torch"]._C._current_graph_task_id() >= 0
     )
 
 
-@functools.lru_cache(maxsize=1)
-def _users_threads(_starts: int, _alive: int) -> list[threading.Thread]:
-    """Warm calls ask, so the answer is kept until a thread starts or ends."""
-    return [t for t in threading.enumerate() if t not in helpers and not _is_foreign(t)]
+def _is_users(thread: threading.Thread) -> bool:
+    return thread not in helpers and not _is_foreign(thread)
 
 
 def started_by_python() -> set[int]:
     """Their identifiers. This takes no lock, which a thread that has stopped might hold."""
-    return {ident for ident, thread in _alive.copy().items() if not _is_foreign(thread)}
+    return {ident for ident, thread in _alive.copy().items() if ident and not _is_foreign(thread)}
 
 
 def _is_foreign(thread: threading.Thread) -> bool:
@@ -80,4 +98,10 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
-after_fork(_users_threads.cache_clear)
+def _recount() -> None:
+    global _census
+    _census = _Census()
+
+
+_census = _Census()
+after_fork(_recount)

@@ -84,6 +84,8 @@ def own_function(module: ModuleType, path: str, qualname: str | None = None) -> 
 
 def callers_of(cls: type, name: str) -> Iterator[FrameType]:
     """`callers()` inside our wrapper of a method, without others' wrappers around ours."""
+    if type(vars(cls).get(name)).__module__ == f"{__package__}.edits":  # ours is the outermost
+        return callers()
     found = layers(inspect.getattr_static(cls, name), name)
     codes = [layer.__code__ for layer in found if type(layer) is FunctionType]
     return itertools.dropwhile(lambda frame: frame.f_code in codes, callers())

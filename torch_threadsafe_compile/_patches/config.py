@@ -65,6 +65,12 @@ class _Setting:
     def __init__(self, entry: Any, own: ContextVar[Any], unset: object) -> None:
         self.own, self.shared, self._unset = own, unset, unset
         self._default, self._open_in_main = entry.default, 0
+        vars(self)["get"] = own.get  # warm calls read settings, and most are never assigned
+
+    def share(self, value: object) -> None:
+        if value is not self._unset:
+            vars(self).pop("get", None)
+        self.shared = value
 
     def get(self) -> Any:
         value = self.own.get()
@@ -73,7 +79,7 @@ class _Setting:
     def set(self, value: object) -> Token[Any]:
         kind = _kind_of_write()
         if kind == "copies":
-            self.shared = value
+            self.share(value)
         elif _in_main_thread():
             self._follow_main(kind, value)
         if kind != "opens" and value is self._fallback() and self._defers_to_default(kind):
@@ -91,7 +97,8 @@ class _Setting:
     def _follow_main(self, kind: str, value: object) -> None:
         # A scope that is older than the default takes the default with it as it closes.
         if kind == "lasting" or (kind == "closes" and not self._open_in_main):
-            self.shared, self._open_in_main = value, 0
+            self.share(value)
+            self._open_in_main = 0
         else:
             self._open_in_main += {"opens": 1, "closes": -1}.get(kind, 0)
 
@@ -122,6 +129,7 @@ class _SettingSeenByAutograd(_Setting):
             (self.scoped.peek() or {}).pop(self, None)
         else:
             self._ever_scoped = True
+            vars(self).pop("get", None)
             self.scoped.get()[self] = value
         return super()._store(value)
 
@@ -137,7 +145,7 @@ def _plan_defaults(config_module: ModuleType, unset: object) -> list[Edit]:
         if isinstance(own := entry.user_override, ContextVar):
             setting = _Setting(entry, own, unset)
             if _in_main_thread():
-                setting.shared = own.get()
+                setting.share(own.get())
             entry.user_override = setting
 
     def adopt_new(init: Callable[..., None], entry: Any, args: Any, kwargs: Any) -> None:
@@ -165,12 +173,15 @@ def _plan_per_thread(config_module: ModuleType, unset: object) -> list[Edit]:
     def setting_of(entry: Any) -> _Setting:
         if (setting := vars(entry).get("_setting")) is None:
             setting = _SettingSeenByAutograd(entry, ContextVar("config", default=unset), unset)
-            setting.shared = vars(entry).get("user_override", unset)
+            setting.share(vars(entry).get("user_override", unset))
             setting = vars(entry).setdefault("_setting", setting)
         return setting  # type: ignore[no-any-return]
 
     def read(entry: Any) -> Any:
-        return setting_of(entry).get()
+        try:
+            return entry._setting.get()
+        except AttributeError:
+            return setting_of(entry).get()
 
     def write(entry: Any, value: object) -> None:
         setting_of(entry).set(value)

@@ -1,8 +1,9 @@
 """The C globals that a `fullgraph=True` call sets while it runs (to torch 2.14).
 
 Meanwhile other threads' code after a graph break runs uncompiled, and overlapping calls can leave
-it so. With other threads about, the globals now stay off and we do their two jobs: nothing that the
-compiled frame calls is compiled, and (from 2.12) the frames that ran compiled are counted.
+it so. Once a call has met other threads, the globals stay off and we do their two jobs: nothing
+that the compiled frame calls is compiled, and (from 2.12) torch learns if a frame ran compiled.
+Every warm call runs the stand-ins, so they read `_call` once and call nothing that they can avoid.
 """
 
 import contextlib
@@ -18,12 +19,12 @@ from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, require, torch_release
 
 _OFF = -1
+_IN_C = -2  # torch's own way serves a single thread
 
 
 class _Call(threading.local):
     """The outermost `fullgraph=True` call of this thread."""
 
-    uses_c = False  # torch's own way serves a single thread
     compiled_frames = _OFF
 
 
@@ -60,8 +61,8 @@ class _CacheHits:
     def on_lookup(self, hit: bool) -> bool:
         if self._other is not None:
             hit = self._other(hit)
-        if hit and _call.compiled_frames != _OFF:
-            _call.compiled_frames += 1
+        if hit and not _call.compiled_frames:  # torch asks only whether there were any
+            _call.compiled_frames = 1
         return hit
 
 
@@ -72,17 +73,19 @@ def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
     hook_setter: Layer = WrapFunction(in_c, "set_guard_complete_hook", hits.set_other)
 
     def set_count(count: int) -> Any:
-        if (before := _call.compiled_frames) != _OFF:
-            if count == _OFF:  # a nested call leaves the count alone
+        before = _call.compiled_frames
+        if count == _OFF:
+            if before != _OFF:
                 _call.compiled_frames = _OFF
-            return before
-        if count == _OFF or _call.uses_c or single_threaded() or not layer.is_active():
-            _call.uses_c = count != _OFF
-            return layer.beneath(count)
-        if not hits.installed:
-            hits.install()
-        _call.compiled_frames = count
-        return _OFF
+        elif before == _OFF:  # a nested call leaves the count alone
+            if not hits.installed:
+                if single_threaded() or not layer.is_active():
+                    _call.compiled_frames = _IN_C
+                    return layer.beneath(count)
+                hits.install()
+            _call.compiled_frames = count
+            return _OFF
+        return before if before >= 0 else layer.beneath(count)
 
     layer = Layer(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
     hide_from_dynamo(set_count, with_callees=True)
@@ -98,20 +101,27 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
     require(eval_frame, "set_eval_frame_override")
     modes = require(eval_frame, "_EvalFrameOverride")
 
+    none, skip, had_company = modes.NONE, modes.SKIP, False
+
     def set_override(mode: Any) -> Any:
-        ends = mode == modes.NONE
-        if _call.compiled_frames != _OFF:
-            _call.compiled_frames = _OFF if ends else 1
-            return modes.SKIP
-        if ends or _call.uses_c or single_threaded() or not layer.is_active():
-            _call.uses_c = not ends
-            return layer.beneath(mode)
-        _call.compiled_frames = 1
-        return modes.NONE
+        nonlocal had_company
+        before = _call.compiled_frames
+        if mode is none or (mode is not skip and mode == none):  # to compare them is slow
+            _call.compiled_frames = _OFF
+        elif before == _OFF:
+            if had_company or (had_company := not single_threaded() and layer.is_active()):
+                _call.compiled_frames = 1
+                return none
+            _call.compiled_frames = _IN_C
+        return skip if before > 0 else layer.beneath(mode)
+
+    def forget_company() -> None:
+        nonlocal had_company
+        had_company = False
 
     layer = Layer(eval_frame, "set_eval_frame_override", set_override)
     hide_from_dynamo(set_override, with_callees=True)
-    return [layer]
+    return [Actions(lambda: None, forget_company), layer]
 
 
 def _plan(dynamo: ModuleType) -> list[Edit]:
@@ -145,8 +155,8 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
         if is_below_compiled_frame():
             return failing(lambda: compile_(*args, **kwargs))()
         result = compile_(*args, **kwargs)
-        if _call.compiled_frames != _OFF and result.guarded_code is not None:
-            _call.compiled_frames += 1
+        if not _call.compiled_frames and result.guarded_code is not None:
+            _call.compiled_frames = 1
         return result
 
     counts = "set_fullgraph_compiled_frame_count" in vars(eval_frame)

@@ -19,12 +19,21 @@ from .._patch import Edit, Patch
 _HELPER_MAKERS = ("torch._inductor", "torch._dynamo", "triton", "tqdm._monitor")
 
 
+@functools.cache
+def _makes_helpers(module: str) -> bool | None:
+    """None for the standard library, which starts threads on its caller's behalf."""
+    return None if threads.is_stdlib(module) else threads.is_within(module, _HELPER_MAKERS)
+
+
+def _is_for_a_helper() -> bool:
+    for frame in callers_of(threading.Thread, "start"):
+        if (is_helper := _makes_helpers(threads.module_of(frame))) is not None:
+            return is_helper
+    return threading.current_thread() in threads.helpers
+
+
 def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwargs: Any) -> None:
-    modules = map(threads.module_of, callers_of(threading.Thread, "start"))
-    starter = next((m for m in modules if not threads.is_stdlib(m)), "")
-    if threads.is_within(starter, _HELPER_MAKERS) or (
-        not starter and threading.current_thread() in threads.helpers
-    ):
+    if _is_for_a_helper():
         threads.helpers.add(thread)
     elif thread not in threads.helpers:
         threads.count_start()
