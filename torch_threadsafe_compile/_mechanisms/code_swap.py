@@ -75,6 +75,12 @@ def route_through_module(
     ]
 
 
+def hot_global(module: ModuleType, names: frozenset[str]) -> str | None:
+    """The name by which the module's swapped hot readers reach `values`, if it defines any."""
+    homes = (getattr(vars(module).get(name), "__module__", None) for name in _HOT_READERS)
+    return _values_name(names) if module.__name__ in homes else None
+
+
 def _values_name(names: frozenset[str]) -> str:
     return f"_threadsafe_{min(names)}"
 

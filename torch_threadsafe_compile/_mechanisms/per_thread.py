@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from .._patch import Edit, require
-from .code_swap import route_through_module
+from .code_swap import hot_global, route_through_module
 from .edits import hide_from_dynamo, module_subclass
+from .hot_flags import HotFlags
 from .threads import after_fork
 
 _lock = threading.RLock()
@@ -21,7 +22,8 @@ def per_thread_globals(module: ModuleType, idle_values: Mapping[str, object]) ->
     for name in idle_values:
         require(module, name)
     properties = _ModuleProperties(module, idle_values)
-    return [properties, *route_through_module(module, frozenset(idle_values), properties.values)]
+    swaps = route_through_module(module, frozenset(idle_values), properties.values)
+    return [properties, *swaps, *properties.for_hot_readers()]
 
 
 class _Values(threading.local):
@@ -36,7 +38,7 @@ class _Values(threading.local):
 class _ModuleProperties:
     """Backs attributes of a module with a `threading.local`, through a subclass of its type.
 
-    Reads take no lock. `_lock` orders writes and undo.
+    `_lock` orders undo and the writes to the real globals.
     """
 
     def __init__(self, module: ModuleType, idle_values: Mapping[str, object]) -> None:
@@ -49,18 +51,26 @@ class _ModuleProperties:
         self._properties = {name: self._property(name) for name in idle_values}
 
     def _property(self, name: str) -> property:
-        idle = self._idle_values[name]
+        idle, values, real = self._idle_values[name], self.values, vars(self._module)
 
         def write(_module: ModuleType, value: object) -> None:
-            with _lock:
-                # A use that began before apply() set the real global, so it must clear that.
-                ends_earlier_use = value is idle and getattr(self.values, name) is idle
-                setattr(self.values, name, value)
-                if ends_earlier_use or not self._applied:
-                    vars(self._module)[name] = value
+            # A use that began before apply() set the real global, so it must clear that.
+            ends_earlier_use = value is idle is not real[name] and getattr(values, name) is idle
+            setattr(values, name, value)
+            if ends_earlier_use or not self._applied:  # or else undo() is yet to read the value
+                with _lock:
+                    real[name] = value
 
         hide_from_dynamo(write, with_callees=True)
         return property(operator.attrgetter(f"{self._slot}.{name}"), write)
+
+    def for_hot_readers(self) -> list[Edit]:
+        name = hot_global(self._module, frozenset(self._idle_values))
+        if not name or any(idle is not False for idle in self._idle_values.values()):
+            return []
+        hot = HotFlags(self._module, name, self.values, self._idle_values, _lock)
+        self._properties = {flag: hot.watching(flag, it) for flag, it in self._properties.items()}
+        return [hot]
 
     def apply(self) -> None:
         self._base = type(self._module)

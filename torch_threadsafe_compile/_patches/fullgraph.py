@@ -3,7 +3,7 @@
 Meanwhile other threads' code after a graph break runs uncompiled, and overlapping calls can leave
 it so. Once a call has met other threads, the globals stay off and we do their two jobs: nothing
 that the compiled frame calls is compiled, and (from 2.12) torch learns if a frame ran compiled.
-Every warm call runs the stand-ins, so they read `_call` once and call nothing that they can avoid.
+Every warm call runs the stand-ins, so they read `_here` once and call nothing that they can avoid.
 """
 
 import contextlib
@@ -22,13 +22,27 @@ _OFF = -1
 _IN_C = -2  # torch's own way serves a single thread
 
 
-class _Call(threading.local):
-    """The outermost `fullgraph=True` call of this thread."""
+class _Call:
+    """The outermost `fullgraph=True` call of a thread."""
 
-    compiled_frames = _OFF
+    __slots__ = ("compiled_frames",)
+
+    def __init__(self) -> None:
+        self.compiled_frames = _OFF  # 1 stands for any number
 
 
-_call = _Call()
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.call = _Call()
+
+
+_here = _Here()
+
+
+def _note_hit(hit: bool) -> bool:
+    if hit and not (call := _here.call).compiled_frames:
+        call.compiled_frames = 1
+    return hit
 
 
 class _CacheHits:
@@ -37,17 +51,19 @@ class _CacheHits:
     def __init__(self, set_hook: Callable[[Any], Any]) -> None:
         self._set_hook, self._lock = set_hook, threading.Lock()
         self.installed, self._other = False, None
+        self.c_is_off = False  # it was turned off after `install`, so no call has turned it on
 
     def install(self) -> None:
         with self._lock:
             if not self.installed:
                 self._other, self.installed = self._set_hook(self.on_lookup), True
+                self._choose_hook()
 
     def remove(self) -> None:
         with self._lock:
             if self.installed:
                 self._set_hook(self._other)
-                self.installed = False
+                self.installed = self.c_is_off = False
 
     def set_other(
         self, set_hook: Callable[[Any], Any], _self: None, args: Any, _kwargs: Any
@@ -56,14 +72,14 @@ class _CacheHits:
             if not self.installed:
                 return set_hook(*args)
             before, (self._other,) = self._other, args
+            self._choose_hook()
             return before
 
+    def _choose_hook(self) -> None:
+        self._set_hook(_note_hit if self._other is None else self.on_lookup)
+
     def on_lookup(self, hit: bool) -> bool:
-        if self._other is not None:
-            hit = self._other(hit)
-        if hit and not _call.compiled_frames:  # torch asks only whether there were any
-            _call.compiled_frames = 1
-        return hit
+        return _note_hit(hit if self._other is None else self._other(hit))
 
 
 def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
@@ -73,19 +89,24 @@ def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
     hook_setter: Layer = WrapFunction(in_c, "set_guard_complete_hook", hits.set_other)
 
     def set_count(count: int) -> Any:
-        before = _call.compiled_frames
+        call = _here.call
+        before = call.compiled_frames
         if count == _OFF:
-            if before != _OFF:
-                _call.compiled_frames = _OFF
-        elif before == _OFF:  # a nested call leaves the count alone
+            call.compiled_frames = _OFF
+            if before != _IN_C and (before != _OFF or hits.c_is_off):
+                return before
+            hits.c_is_off = hits.installed
+        elif before == _OFF:
             if not hits.installed:
                 if single_threaded() or not layer.is_active():
-                    _call.compiled_frames = _IN_C
+                    call.compiled_frames = _IN_C
                     return layer.beneath(count)
                 hits.install()
-            _call.compiled_frames = count
+            call.compiled_frames = count
             return _OFF
-        return before if before >= 0 else layer.beneath(count)
+        elif before != _IN_C:
+            return before  # a nested call leaves the count alone
+        return layer.beneath(count)
 
     layer = Layer(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
     hide_from_dynamo(set_count, with_callees=True)
@@ -105,14 +126,15 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
 
     def set_override(mode: Any) -> Any:
         nonlocal had_company
-        before = _call.compiled_frames
+        call = _here.call
+        before = call.compiled_frames
         if mode is none or (mode is not skip and mode == none):  # to compare them is slow
-            _call.compiled_frames = _OFF
+            call.compiled_frames = _OFF
         elif before == _OFF:
             if had_company or (had_company := not single_threaded() and layer.is_active()):
-                _call.compiled_frames = 1
+                call.compiled_frames = 1
                 return none
-            _call.compiled_frames = _IN_C
+            call.compiled_frames = _IN_C
         return skip if before > 0 else layer.beneath(mode)
 
     def forget_company() -> None:
@@ -132,7 +154,7 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
     failing = require(convert_frame, "get_fail_callback")
 
     def is_below_compiled_frame() -> bool:
-        if _call.compiled_frames > 0:
+        if _here.call.compiled_frames > 0:
             for frame in callers():
                 if frame.f_code in compiled_codes:
                     return True
@@ -155,10 +177,11 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
         if is_below_compiled_frame():
             return failing(lambda: compile_(*args, **kwargs))()
         result = compile_(*args, **kwargs)
-        if not _call.compiled_frames and result.guarded_code is not None:
-            _call.compiled_frames = 1
+        if not _here.call.compiled_frames and result.guarded_code is not None:
+            _here.call.compiled_frames = 1
         return result
 
+    hide_from_dynamo(_Here.__init__, _note_hit, with_callees=True)
     counts = "set_fullgraph_compiled_frame_count" in vars(eval_frame)
     return [
         WrapCallback(convert_frame, decline_frames_below),

@@ -20,6 +20,7 @@ class _Table:
 
     def __init__(self, real: Any) -> None:
         self._real, self._own, self._active = real, Inherited[Any](type(real)), False
+        self._was_filled = False  # in any thread. Until then, warm calls need not look for theirs.
 
     def _get(self) -> Any:
         return self._own.get() if self._active else self._real
@@ -31,16 +32,19 @@ class _Table:
         self._active = False
 
     def __getattr__(self, name: str) -> Any:
+        if name != "clear":
+            self._was_filled = True
         return getattr(self._get(), name)
 
     def __getitem__(self, key: Any) -> Any:
         return self._get()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._was_filled = True
         self._get()[key] = value
 
     def __len__(self) -> int:
-        return len(self._get())
+        return len(self._get()) if self._was_filled or not self._active else 0
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._get()
