@@ -15,6 +15,7 @@ helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 _alive: dict[int | None, threading.Thread] = vars(threading)["_active"]
 _starting: dict[threading.Thread, object] = vars(threading)["_limbo"]
 _starts = 0  # by the user's code. A thread may come and go between two looks.
+on_start: list[Callable[[], None]] = []  # called in the thread that starts one of the user's
 
 
 def count_start() -> None:
@@ -60,6 +61,12 @@ def started_by_python() -> set[int]:
 
 def _is_foreign(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
+
+
+def is_autograd_thread() -> bool:
+    """Whether this is one of autograd's device threads, in a backward pass."""
+    is_foreign = _is_foreign(threading.current_thread())
+    return is_foreign and sys.modules["torch"]._C._current_graph_task_id() >= 0
 
 
 def callers() -> Iterator[FrameType]:
