@@ -313,7 +313,7 @@ def _all_locks() -> list[PatientLock]:
 
 def _note_worker() -> None:
     for lock in _all_locks():
-        for hold in lock.holds():
+        for hold in lock._holds and lock.holds():  # every thread start comes here
             hold.has_workers |= hold.thread == threading.get_ident()
 
 

@@ -7,6 +7,7 @@ Every warm call runs the stand-ins, so they read `_here` once and call nothing t
 """
 
 import contextlib
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.dynamo_callback import WrapCallback
-from .._mechanisms.edits import Actions, Layer, WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import Actions, Layer, SetAttribute, WrapFunction, hide_from_dynamo
 from .._mechanisms.threads import callers, single_threaded
 from .._patch import Edit, NotNeeded, Patch, require, torch_release
 
@@ -146,6 +147,12 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
     return [Actions(lambda: None, forget_company), layer]
 
 
+def _plan_quicker_setting(config: Any) -> list[Edit]:
+    """Win back what the stand-ins cost. Each call reads this setting, after a lookup that fails."""
+    name = "error_on_dynamo_callback_in_fullgraph_compiled_code"
+    return [SetAttribute(type(config), name, property(operator.methodcaller("__getattr__", name)))]
+
+
 def _plan(dynamo: ModuleType) -> list[Edit]:
     if torch_release() >= (2, 15):
         raise NotNeeded("this torch keeps the state per thread")
@@ -187,6 +194,7 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
         WrapCallback(convert_frame, decline_frames_below),
         WrapFunction(convert_frame, "_compile", count_compile),
         *(_plan_counter if counts else _plan_override)(eval_frame),
+        *_plan_quicker_setting(dynamo.config),
     ]
 
 
