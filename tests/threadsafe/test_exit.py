@@ -40,6 +40,7 @@ def test_a_thread_that_waits_to_compile_does_not_wake_during_finalization():
         patient_lock._look_at = note_waiter
         spawn(torch.compile(lambda x: x + 2, backend="eager"), X)
         wait(waits)
+        sys.unraisablehook = lambda _: os._exit(3)  # the holder's blocks must not be closed
         during_finalization(outlast_a_wake_up)
 
     def note_waiter(holder, look_at=patient_lock._look_at):

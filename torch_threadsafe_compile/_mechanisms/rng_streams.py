@@ -89,7 +89,8 @@ class DefaultGenerator:
             stream = self._stream_of(owner) if owner else self._main
             if stream is self._loaded and not (stream.saves or stream.replay):
                 return operator(*args, **kwargs) if kwargs else operator(*args)
-            return self.use(self._count_and_draw, task.worker, operator, args, kwargs)
+            result: T = self.use(self._count_and_draw, task.worker, operator, args, kwargs)
+            return result
 
     def use(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `function` while the real generator holds this task's stream."""

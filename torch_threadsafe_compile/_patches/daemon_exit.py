@@ -7,12 +7,14 @@ parked for good at its next line of Python. Later Pythons also hang them.
 """
 
 import ctypes
+import gc
 import sys
 import threading
 import time
-from types import ModuleType
+from types import GeneratorType, ModuleType
 
 from .._mechanisms import tasks, threads
+from .._mechanisms.block import Block
 from .._mechanisms.edits import Actions, hide_from_dynamo
 from .._mechanisms.exits import after_atexit
 from .._mechanisms.stacks import frames_from, innermost_frames
@@ -59,6 +61,19 @@ def _any_at_risk(running: set[int]) -> bool:
     return any(threads.is_within(module, _AT_RISK) for module in modules)
 
 
+def _leave_blocks_open() -> None:
+    """Python would close the blocks of daemon threads in this thread, where they raise."""
+    if _any_at_risk(threads.started_by_python() - {threading.get_ident()}):
+        for steps in gc.get_objects():
+            if type(steps) is GeneratorType and steps.gi_code is Block._nested.__code__:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(steps))
+
+
+def _before_finalization() -> None:
+    _park_daemon_threads()
+    _leave_blocks_open()
+
+
 def _switch(is_on: bool) -> None:
     global _is_on
     _is_on = is_on
@@ -71,6 +86,6 @@ def _plan(_torch: ModuleType) -> list[Edit]:
     return [Actions(lambda: _switch(True), lambda: _switch(False))]
 
 
-after_atexit(_park_daemon_threads)
+after_atexit(_before_finalization)
 
 PATCH = Patch("daemon_exit", "torch", _plan)
