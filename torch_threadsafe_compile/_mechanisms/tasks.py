@@ -19,9 +19,11 @@ class Task:
         self.parent, self.began, self.has_ended = parent, next(ticks), False
         self.worker = self  # in a scope, the task that entered it
         self.streams: dict[Any, Any] = {}  # of random numbers, by generator
-        for task in self.lineage():  # or a timer that starts the next would keep them all
+        task: Task | None = self
+        while task:  # skip those that ended, or a timer that starts the next would keep them all
             while task.parent and task.parent.has_ended and not task.parent.streams:
                 task.parent = task.parent.parent
+            task = task.parent
 
     def lineage(self) -> Iterator["Task"]:
         task: Task | None = self
@@ -42,13 +44,13 @@ class Scope(Task):
         super().__init__(current())
         self.worker, self.is_inherited = current().worker, is_inherited
         share_with_autograd()
-        self._outer, _here.task = _here.task, self
+        self._outer, here.task = here.task, self
 
     def end(self) -> None:
         self.streams.clear()
         self.has_ended = True
-        while isinstance(scope := _here.task, Scope) and scope.has_ended:
-            _here.task = scope._outer
+        while isinstance(scope := here.task, Scope) and scope.has_ended:
+            here.task = scope._outer
 
 
 class _Here(threading.local):
@@ -56,34 +58,37 @@ class _Here(threading.local):
 
 
 MAIN = Task(None)
-_here = _Here()
+here = _Here()
 _callers: Inherited[dict[str, Any]] | None = None
 
 
 def current() -> Task:
     """The innermost task or scope. In autograd's threads, it is that of `backward`'s caller."""
-    if task := _here.task:
+    if task := here.task:
         return task
     if is_autograd_thread():
         caller = _callers.peek() if _callers else None
         return (caller or {}).get("task") or MAIN
     thread = threading.current_thread()
     is_main = thread is threading.main_thread()
-    task = _here.task = vars(thread).get("_threadsafe_task") or (MAIN if is_main else Task(MAIN))
+    task = here.task = vars(thread).get("_threadsafe_task") or (MAIN if is_main else Task(MAIN))
     return task
 
 
 def share_with_autograd() -> None:
     """Let backward passes that this thread starts from now on see its task."""
     global _callers
-    _callers = _callers or Inherited(lambda: vars(_here))
+    _callers = _callers or Inherited(lambda: vars(here))
     if not is_autograd_thread():
         _callers.get()
 
 
 def starter() -> Task:
     """The parent of a thread that is started now, or of a task that is submitted now."""
-    return next(t for t in current().lineage() if not isinstance(t, Scope) or t.is_inherited)
+    task = current()
+    while isinstance(task, Scope) and not task.is_inherited and task.parent:
+        task = task.parent
+    return task
 
 
 def note_start(thread: threading.Thread) -> None:
@@ -91,16 +96,17 @@ def note_start(thread: threading.Thread) -> None:
 
 
 def note_end() -> None:
-    current().worker.end()
-    vars(threading.current_thread()).pop("_threadsafe_task", None)
+    noted = vars(threading.current_thread()).pop("_threadsafe_task", None)
+    if task := here.task or noted:
+        task.worker.end()
 
 
 def run_as(task: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    earlier, _here.task = _here.task, task
+    earlier, here.task = here.task, task
     try:
         return function(*args, **kwargs)
     finally:
-        _here.task = earlier
+        here.task = earlier
 
 
 def run_in_pool(submitter: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

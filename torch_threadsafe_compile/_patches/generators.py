@@ -8,6 +8,7 @@ in the functions that seed, give each task its stream.
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from .._mechanisms import tasks
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import Actions, SetAttribute, View, WrapFunction, hide_from_dynamo
+from .._mechanisms.exits import after_atexit
 from .._mechanisms.patient_lock import PatientLock
 from .._mechanisms.rng_streams import DefaultGenerator, Fork, forking
 from .._mechanisms.threads import after_fork, single_threaded
@@ -79,7 +81,7 @@ class _Kernels:
     def add(self, names: Iterable[str]) -> None:
         torch = sys.modules["torch"]
         with self.lock:
-            self._library = self._library or torch.library.Library("aten", "IMPL")
+            self._library = self._library or _lasting_library()
             for name in set(names) - self._names:
                 packet, _, overload = name.removeprefix("aten::").partition(".")
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -96,6 +98,18 @@ class _Kernels:
 
 _generators, _kernels = _Generators(), _Kernels()
 after_fork(_generators.renew_locks)
+after_atexit(
+    _generators.clear
+)  # a finalizer may draw, and a daemon thread may keep a lock for good
+
+
+def _lasting_library() -> Any:
+    """torch would free its kernels in an `atexit` handler, while daemon threads run them."""
+    library = sys.modules["torch"].library.Library("aten", "IMPL")
+    for reference in weakref.getweakrefs(library):
+        if isinstance(finalizer := reference.__callback__, weakref.finalize):
+            finalizer.atexit = False
+    return library
 
 
 @functools.cache
@@ -117,23 +131,23 @@ def _kernel(operator: Any) -> Callable[..., Any]:
     below = in_c._dispatch_keyset_full_after(keys.BackendSelect)
     names = [argument.name for argument in operator._schema.arguments]
     dropout_at = names.index("dropout_p") if "dropout_p" in names else None
-    routes: dict[int, tuple[Any, str]] = {}
+    routes: dict[int, tuple[tuple[Any], bool, bool]] = {}
 
-    def route(keyset: Any) -> tuple[Any, str]:
+    def route(keyset: Any) -> tuple[tuple[Any], bool, bool]:
         onward = keyset & (below | in_c.DispatchKeySet(keys.PythonDispatcher))
         backend = (keyset & below).highestPriorityTypeId().name
-        routes[keyset.raw_repr()] = onward, backend
-        return onward, backend
+        return routes.setdefault(
+            keyset.raw_repr(), ((onward,), backend == "CPU", backend == "CUDA")
+        )
 
     def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        onward, backend = routes.get(keyset.raw_repr()) or route(keyset)
-        draws = _generators and (dropout_at is None or args[dropout_at])
-        if draws and backend in ("CPU", "CUDA"):
-            generator = _generators[_CPU] if backend == "CPU" else _on_gpu_of(args, kwargs)
-            given = kwargs.get("generator")
+        onward, on_cpu, on_gpu = routes.get(keyset.raw_repr()) or route(keyset)
+        if (on_cpu or on_gpu) and _generators and (dropout_at is None or args[dropout_at]):
+            generator = _generators[_CPU] if on_cpu else _on_gpu_of(args, kwargs)
+            given = kwargs.get("generator") if kwargs else None
             if given is None or given._cdata == generator.real._cdata:
-                return generator.draw(redispatch, onward, *args, **kwargs)
-        return redispatch(onward, *args, **kwargs)
+                return generator.draw(redispatch, onward + args, kwargs)
+        return redispatch(*onward, *args, **kwargs)
 
     hide_from_dynamo(kernel, with_callees=True)
     return kernel
