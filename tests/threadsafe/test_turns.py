@@ -181,7 +181,7 @@ def test_a_holder_that_waits_for_a_build_is_not_stalled():
     assert traced_modules() == holder.result(PATIENCE)
     assert "goes on waiting" in log.getvalue()
     assert "getting nowhere" not in log.getvalue()
-    assert levels == ["INFO", "WARNING"]
+    assert levels == ["INFO", "WARNING", "INFO"]  # the last says that the wait is over
 
 
 @fresh

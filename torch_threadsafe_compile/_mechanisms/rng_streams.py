@@ -80,13 +80,10 @@ class DefaultGenerator:
         self._main = self._loaded = _Stream()
 
     def draw(self, operator: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-        """Run a random operator. Every draw comes here, so the usual case calls nothing else."""
+        """Run a random operator. Every draw comes here, so the usual case is kept short."""
         task = tasks.here.task or tasks.current()
         with self.lock:
-            owner: Task | None = task
-            while owner and not owner.streams:
-                owner = owner.parent
-            stream = self._stream_of(owner) if owner else self._main
+            stream = self._stream_of(task)
             if stream is self._loaded and not (stream.saves or stream.replay):
                 return operator(*args, **kwargs) if kwargs else operator(*args)
             result: T = self.use(self._count_and_draw, task.worker, operator, args, kwargs)

@@ -98,9 +98,8 @@ class _Kernels:
 
 _generators, _kernels = _Generators(), _Kernels()
 after_fork(_generators.renew_locks)
-after_atexit(
-    _generators.clear
-)  # a finalizer may draw, and a daemon thread may keep a lock for good
+# A finalizer may draw, and a daemon thread may keep a lock for good.
+after_atexit(_generators.clear)
 
 
 def _lasting_library() -> Any:
