@@ -31,7 +31,7 @@ class CannotLaunch(Exception):
 def run_python(arguments: list[str]) -> int:
     """Replace this process. Only Windows, which cannot, returns the program's exit code."""
     try:
-        _REGISTRY.new_user()
+        _REGISTRY.checked_options()
     except ValueError as error:
         raise CannotLaunch(error) from None
     if not os.path.exists(program := arguments[0]) and shutil.which(program):

@@ -123,7 +123,8 @@ def _name_of(ident: int) -> str:
 
 def _start_afresh() -> None:
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for rows in (_under_way, *_rows.values()):
+    _under_way.clear()
+    for rows in _rows.values():
         rows.clear()
 
 

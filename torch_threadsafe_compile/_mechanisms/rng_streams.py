@@ -134,7 +134,8 @@ class DefaultGenerator:
 
     def _stream_of(self, task: Task | None) -> _Stream:
         while task:
-            if stream := task.streams.get(self):
+            stream: _Stream | None = task.streams.get(self)
+            if stream:
                 return stream
             task = task.parent
         return self._main

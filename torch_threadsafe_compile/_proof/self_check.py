@@ -26,7 +26,7 @@ def ordinary_programs() -> None:
 
     from .races.support import Counting, Pausing, X
 
-    def with_a_break(x: torch.Tensor) -> torch.Tensor:
+    def with_a_break(x: Any) -> Any:
         x = model(x)
         torch._dynamo.graph_break()
         return x * torch.rand(4)

@@ -14,12 +14,11 @@ from .support import Pause, export, while_parked
 _SILENT = "the collision was not reported"
 
 
-def reports_of(work: Callable[[], object]) -> list[str]:
+def _reports_from_now_on() -> list[str]:
     reports: list[str] = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: reports.append(record.getMessage())  # type: ignore[method-assign]
     logging.getLogger("torch_threadsafe_compile").addHandler(handler)
-    work()
     return reports
 
 
@@ -32,10 +31,9 @@ def _check_reported_once(first: Callable[[Pause], object], second: Callable[[], 
         threading.current_thread().name = "second"
         second()
 
-    def collide() -> None:
+    reports = _reports_from_now_on()
+    for _ in range(2):
         while_parked(run_first, lambda: spawn(run_second).result(PATIENCE))
-
-    reports = reports_of(lambda: (collide(), collide()))
     assert len(reports) == 1, _SILENT
     assert "'first'" in reports[0] and "'second'" in reports[0]
 

@@ -83,7 +83,8 @@ def seeded_attention_and_graphs() -> None:
         SDPBackend.EFFICIENT_ATTENTION,
         SDPBackend.CUDNN_ATTENTION,
     )
-    for draw in [*(functools.partial(attend, it) for it in backends), replay]:
+    draws: list[Callable[[], Tensor]] = [functools.partial(attend, it) for it in backends]
+    for draw in [*draws, replay]:
         _check_seeded_trials([draw])  # as the first, it finds the other trial's stream
     _check_seeded_trials([lambda: compiled(query)])
 

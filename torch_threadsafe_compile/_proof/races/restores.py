@@ -46,7 +46,12 @@ def _check_draws_go_on(parked_work: Callable[[Pause], object], draw: Callable[[]
     seed()
     torch._dynamo.reset()
     drawn: list[object] = []
-    parked_work(lambda: drawn or drawn.append(spawn(draw).result(PATIENCE)))  # and the other way
+
+    def draw_once_in_a_worker() -> None:
+        if not drawn:
+            drawn.append(spawn(draw).result(PATIENCE))
+
+    parked_work(draw_once_in_a_worker)
     assert [*drawn, draw()] == expected, _REWOUND
 
 
