@@ -8,6 +8,7 @@ Nothing here or in a patch may import torch, since patches are planned inside im
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -41,9 +42,15 @@ class Patch:
     needs: tuple[str, ...] = ()
 
 
-def torch_release() -> tuple[int, ...]:
-    """For faults and fixes in C++, which only the version tells apart."""
-    return tuple(map(int, sys.modules["torch.version"].__version__.split(".")[:2]))
+def header(path: str) -> str:
+    """Return a C++ header that came with this torch, or "" if there is none.
+
+    For faults and fixes in C++, which neither a name in Python nor a harmless probe shows.
+    """
+    try:
+        return Path(sys.modules["torch"].__path__[0], "include", path).read_text("utf-8")
+    except OSError:
+        return ""
 
 
 def require_gpu_build() -> None:

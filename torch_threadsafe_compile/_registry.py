@@ -21,7 +21,7 @@ from ._mechanisms.threads import after_fork
 from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported
 
-TESTED_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+TESTED_RELEASES = ("2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 _OPT_IN = f"opt in with enable(allow_untested=True) or {ALLOW_UNTESTED}=1"
 
 

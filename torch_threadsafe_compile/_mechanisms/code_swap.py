@@ -40,6 +40,12 @@ class SwapCode:
             self._function.__code__ = self._before
 
 
+def uses_global(function: FunctionType, name: str, opname: str = "LOAD_GLOBAL") -> bool:
+    """Whether the function's own bytecode reads that global, or with `STORE_GLOBAL` assigns it."""
+    steps = dis.get_instructions(function.__code__)
+    return any((step.opname, step.argval) == (opname, name) for step in steps)
+
+
 def rebind_globals(function: FunctionType, **stand_ins: object) -> SwapCode:
     """Plan to give one function other objects for some of its globals."""
     code = function.__code__

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -9,7 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from .._patch import torch_release
 from .edits import hide_from_dynamo
 
 T = TypeVar("T")
@@ -65,9 +65,19 @@ def stash(key: str, value: object) -> None:
 
 
 def pay_for_stash(value: object) -> None:
-    """torch 2.11 takes no reference to what it stashes, yet drops one when the thread ends."""
-    if torch_release() < (2, 12):
+    """To 2.11, torch takes no reference to what it stashes, yet drops one when the thread ends."""
+    if _stash_steals_reference():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def _stash_steals_reference() -> bool:
+    key, probe = f"{_KEY}.probe", object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    references = sys.getrefcount(probe)
+    _owner().keys.add(key)
+    sys.modules["torch"]._C._stash_obj_in_tls(key, probe)
+    return sys.getrefcount(probe) == references
 
 
 class Inherited(Generic[T]):

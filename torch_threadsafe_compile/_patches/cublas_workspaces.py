@@ -15,7 +15,7 @@ from typing import Any
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.threads import single_threaded
-from .._patch import Edit, NotNeeded, Patch, Unsupported, torch_release
+from .._patch import Edit, NotNeeded, Patch, Unsupported, header
 
 _LT_WORKSPACE_BYTES = 2**20  # torch's default
 
@@ -28,7 +28,7 @@ def _pool(torch: ModuleType) -> Any:
 
 def _plan(trees: ModuleType) -> list[Edit]:
     torch = sys.modules["torch"]
-    if torch_release() >= (2, 15):
+    if "isCUDABlasWorkspaceCachingEnabled" in header("ATen/cuda/CUDAContextLight.h"):
         raise NotNeeded("this torch keeps no workspaces between calls")
     if torch.version.cuda is None:
         raise NotNeeded("this is not a CUDA build")

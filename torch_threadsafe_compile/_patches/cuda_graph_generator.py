@@ -1,4 +1,4 @@
-"""The default CUDA generator, which takes part in every capture (torch 2.11).
+"""The default CUDA generator, which takes part in every capture (to torch 2.11).
 
 Another thread's draw meanwhile raises "Offset increment outside graph capture encountered
 unexpectedly". With other threads about, Inductor's graphs are now captured without the generator.
@@ -16,7 +16,7 @@ from .._mechanisms.edits import Actions, WrapFunction
 from .._mechanisms.patient_lock import log
 from .._mechanisms.plain_capture import PlainGraph, load_runtime
 from .._mechanisms.threads import callers, single_threaded
-from .._patch import Edit, NotNeeded, Patch, Unsupported, require_gpu_build, torch_release
+from .._patch import Edit, NotNeeded, Patch, Unsupported, header, require_gpu_build
 
 
 class _Verdict:
@@ -33,7 +33,7 @@ _verdicts: "weakref.WeakValueDictionary[int, _Verdict]" = weakref.WeakValueDicti
 def _say_once() -> None:
     log.warning(
         "A compiled function draws random numbers, so it runs without a CUDA graph while other "
-        "threads exist: on torch 2.11, capturing it would break their draws. To capture it, "
+        "threads exist: on this torch, capturing it would break their draws. To capture it, "
         "upgrade torch, or draw outside the function and pass the numbers in."
     )
 
@@ -70,10 +70,12 @@ def _watch_for_draws(torch: ModuleType, verdict: _Verdict, device: int) -> Any:
 
 
 def _plan(trees: ModuleType) -> list[Edit]:
-    torch = sys.modules["torch"]
-    if torch_release() >= (2, 12):
+    torch, generator = sys.modules["torch"], header("ATen/cuda/CUDAGeneratorImpl.h")
+    if "CUDAGeneratorCaptureState" in generator:
         raise NotNeeded("this torch gives each capture a generator state of its own")
     require_gpu_build()
+    if "capture_prologue" not in generator:
+        raise Unsupported("CUDAGeneratorImpl.h is missing, or shows another way to capture")
     try:
         load_runtime(torch)
     except OSError as error:

@@ -1,9 +1,10 @@
-"""The stand-in CUDA device guard of a CUDA build on a machine without a GPU (torch 2.11).
+"""The stand-in CUDA device guard of a CUDA build on a machine without a GPU (2.10 and 2.11).
 
 The first `FakeTensorMode` installs it for the whole process, but keeps it in its own thread's
 storage. Once that thread has ended, the next compile or backward pass is a segmentation fault.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import Any
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.threads import helpers
-from .._patch import Edit, NotNeeded, Patch, torch_release
+from .._patch import Edit, NotNeeded, Patch
 
 _lock, _installed = threading.Lock(), threading.Event()
 
@@ -38,7 +39,10 @@ def _install_for_good(install: Callable[[], None], _self: None, _args: Any, _kwa
 
 
 def _plan(torch: ModuleType) -> list[Edit]:
-    if torch_release() >= (2, 12):
+    if "_ensureCUDADeviceGuardSet" not in vars(torch._C):
+        raise NotNeeded("this torch has no stand-in")
+    # The fix (pytorch#178950) left no mark. Configs in context variables (#173568) depend on it.
+    if "ContextVar" in vars(sys.modules["torch.utils._config_module"]):
         raise NotNeeded("this torch's stand-in outlives its thread")
     if torch.version.cuda is None:
         raise NotNeeded("this is not a CUDA build")

@@ -30,10 +30,20 @@ def on_the_way(code: CodeType) -> list[Any]:
 def dead_guards() -> Any:
     """Guards that never pass, for an entry that does not count toward the limits."""
     guards = sys.modules["torch._dynamo.guards"].DeletedGuardManagerWrapper(_REASON)
-    guards.root.add_lambda_guard(lambda _locals: False, [_REASON], None)
+    try:
+        guards.root.add_lambda_guard(lambda _locals: False, [_REASON], None)
+    except TypeError:  # to 2.10, a guard has no user's stack
+        guards.root.add_lambda_guard(lambda _locals: False, [_REASON])
     # An entry counts toward `recompile_limit` if the frame has the objects that it names.
     guards.id_matched_objs = {"": weakref.ref(_SecondLook)}
     return guards
+
+
+def _innermost_backend(backend: object) -> object:
+    """The backend by which C tells cache entries apart, under Dynamo's wrappers of it."""
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
 
 
 class _SecondLook:
@@ -42,9 +52,15 @@ class _SecondLook:
     def __init__(self, convert_frame: ModuleType) -> None:
         self._in_c = sys.modules["torch"]._C._dynamo.eval_frame
         self._signature = inspect.signature(own_function(convert_frame, "_compile"))
-        if {"code", "locals", "compiler_fn", "export"} - self._signature.parameters.keys():
+        needed = {"code", "locals", "compiler_fn", "export", "compile_id"}
+        if needed - self._signature.parameters.keys():
             raise Unsupported("_compile has other parameters")
-        require(sys.modules["torch._dynamo.guards"], "DeletedGuardManagerWrapper")
+        if dead_guards().check({}):
+            raise Unsupported("a guard that never passes cannot be made")
+        self._guarded_code = require(convert_frame, "GuardedCode")
+        self._wrap_guarded_code = require(convert_frame, "wrap_guarded_code")
+        self._distributed = sys.modules["torch._dynamo.distributed"]
+        require(self._distributed, "_GUARD_PG")
         self._compile_counts = require(convert_frame, "FRAME_COMPILE_COUNTER")
         self._entries = require(self._in_c, "_debug_get_cache_entry_list")
         self._region = getattr(self._in_c, "get_eval_frame_isolate_recompiles_id", lambda: -1)
@@ -54,8 +70,7 @@ class _SecondLook:
         given = self._signature.bind(*args, **kwargs).arguments
         if given["export"]:
             return compile_(*args, **kwargs)
-        backend = sys.modules["torch._dynamo.eval_frame"].innermost_backend(given["compiler_fn"])
-        purpose = (backend, self._region())
+        purpose = (_innermost_backend(given["compiler_fn"]), self._region())
         if self._may_reuse():
             for entry in self._candidates(given["code"]):
                 guards = entry.guard_manager
@@ -82,8 +97,7 @@ class _SecondLook:
 
     def _may_reuse(self) -> bool:
         # With guard collectives, a miss on any rank makes every rank compile.
-        collectives = sys.modules["torch._dynamo.distributed"]._GUARD_PG is not None
-        return not collectives and not single_threaded()
+        return self._distributed._GUARD_PG is None and not single_threaded()
 
     def _candidates(self, code: CodeType) -> Iterator[Any]:
         results = on_the_way(code)
@@ -91,9 +105,8 @@ class _SecondLook:
         yield from results
 
     def _once(self, entry: Any) -> Any:
-        types = sys.modules["torch._dynamo.types"]
-        return types.wrap_guarded_code(
-            types.GuardedCode(entry.code, dead_guards(), entry.compile_id)
+        return self._wrap_guarded_code(
+            self._guarded_code(entry.code, dead_guards(), entry.compile_id)
         )
 
 

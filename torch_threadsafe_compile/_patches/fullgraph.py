@@ -1,4 +1,4 @@
-"""The C globals that a `fullgraph=True` call sets while it runs (to torch 2.14).
+"""The C globals that a `fullgraph=True` call sets while it runs (torch 2.11 to 2.14).
 
 Meanwhile other threads' code after a graph break runs uncompiled, and overlapping calls can leave
 it so. With other threads about, the globals now stay off and we do their two jobs: nothing that the
@@ -15,7 +15,7 @@ from typing import Any
 from .._mechanisms.dynamo_callback import WrapCallback
 from .._mechanisms.edits import Actions, Layer, WrapFunction, hide_from_dynamo
 from .._mechanisms.threads import callers, single_threaded
-from .._patch import Edit, NotNeeded, Patch, require, torch_release
+from .._patch import Edit, NotNeeded, Patch, header, require
 
 _OFF = -1
 
@@ -115,9 +115,13 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
 
 
 def _plan(dynamo: ModuleType) -> list[Edit]:
-    if torch_release() >= (2, 15):
+    if "get_fullgraph_compiled_frame_count" in header("torch/csrc/dynamo/eval_frame.h"):
         raise NotNeeded("this torch keeps the state per thread")
     eval_frame, convert_frame = require(dynamo, "eval_frame"), require(dynamo, "convert_frame")
+    if {"set_eval_frame_override", "set_fullgraph_compiled_frame_count"}.isdisjoint(
+        vars(eval_frame)
+    ):
+        raise NotNeeded("on this torch, such a call sets no globals")
     compiled_codes = require(convert_frame, "output_codes")
     failing = require(convert_frame, "get_fail_callback")
 

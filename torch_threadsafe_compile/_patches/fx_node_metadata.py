@@ -9,16 +9,13 @@ from types import ModuleType
 from .._mechanisms.per_thread import per_thread_globals
 from .._patch import Edit, Patch
 
-_IDLE: dict[str, object] = {
-    "current_meta": {},
-    "current_replay_node": None,
-    "should_preserve_node_meta": False,
-    "_should_preserve_node_meta": False,
-}
+_IDLE: dict[str, object] = {"current_meta": {}, "should_preserve_node_meta": False}
+_ADDED_LATER = {"current_replay_node": None, "_should_preserve_node_meta": False}  # 2.10 and 2.11
 
 
 def _plan(traceback: ModuleType) -> list[Edit]:
-    return per_thread_globals(traceback, _IDLE)
+    added = {name: idle for name, idle in _ADDED_LATER.items() if name in vars(traceback)}
+    return per_thread_globals(traceback, _IDLE | added)
 
 
 PATCH = Patch("fx_node_metadata", "torch.fx.traceback", _plan)

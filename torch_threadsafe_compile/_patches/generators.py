@@ -22,7 +22,7 @@ from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
 _CPU = -1  # as `Tensor.get_device` numbers it
-_CPU_FUNCTIONS = ("get_rng_state", "set_rng_state", "_manual_seed_impl", "seed", "initial_seed")
+_CPU_FUNCTIONS = ("get_rng_state", "set_rng_state", "seed", "initial_seed")
 # They draw only with dropout, and a kernel in front would slow every call. So they get one only
 # once threads contend for a GPU's generator.
 _ATTENTION = (
@@ -211,7 +211,8 @@ def _plan(torch: ModuleType) -> list[Edit]:
     _random_operators()
     for kind in (DefaultGenerator, Fork, _Cpu, _Gpus, _EarlySeeds):
         hide_from_dynamo(*filter(callable, vars(kind).values()), with_callees=True)
-    functions = [own_function(torch.random, name) for name in _CPU_FUNCTIONS]
+    seeds = "_manual_seed_impl" if "_manual_seed_impl" in vars(torch.random) else "manual_seed"
+    functions = [own_function(torch.random, name) for name in (*_CPU_FUNCTIONS, seeds)]
     edits: list[Edit] = [
         Actions(_generators.start, _generators.stop),
         *(rebind_globals(function, default_generator=_Cpu()) for function in functions),

@@ -1,4 +1,4 @@
-"""The table through which a running graph reaches streams and other objects (every release).
+"""The table through which a running graph reaches streams and other objects (from 2.10).
 
 Each compiled call that needs it refills it, and each compile empties it. A graph in another thread
 then gets the wrong object, or raises "Index not registered in index_to_user_object_weakref".
@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from .._mechanisms.code_swap import uses_global
 from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited
-from .._patch import Edit, Patch, require, torch_release
+from .._mechanisms.wrappers import own_function
+from .._patch import Edit, NotNeeded, Patch, require
 
 
 class _Table:
@@ -53,7 +55,12 @@ def _store_in_place(_original: object, _self: None, objects: Any, _kwargs: Any) 
     _tables["index_to_external_object_weakref"][:] = map(weakref.ref, objects)
 
 
-def _plan(inputs: ModuleType) -> list[Edit]:
+def _plan(dynamo: ModuleType) -> list[Edit]:
+    if "graph_bytecode_inputs" not in vars(dynamo) and hasattr(
+        dynamo.utils, "user_obj_id_to_weakref"
+    ):
+        raise NotNeeded("this torch finds the objects by their ids")
+    inputs = require(dynamo, "graph_bytecode_inputs")
     hide_from_dynamo(
         *(member for member in vars(_Table).values() if callable(member)), with_callees=True
     )
@@ -66,9 +73,11 @@ def _plan(inputs: ModuleType) -> list[Edit]:
         for module in {inputs, importer}:
             if vars(module).get(name) is real:
                 edits.append(SetAttribute(module, name, table))
-    if torch_release() == (2, 15):  # which would put a new list in the table's place
+    store = own_function(inputs, "store_user_object_weakrefs")
+    # On 2.15 it would put a new list in the table's place.
+    if uses_global(store, "index_to_external_object_weakref", "STORE_GLOBAL"):
         edits.append(WrapFunction(inputs, "store_user_object_weakrefs", _store_in_place))
     return edits
 
 
-PATCH = Patch("graph_inputs", "torch._dynamo.graph_bytecode_inputs", _plan)
+PATCH = Patch("graph_inputs", "torch._dynamo", _plan)

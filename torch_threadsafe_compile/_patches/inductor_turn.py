@@ -15,7 +15,8 @@ from .._patch import Edit, Patch
 
 
 def _plan_inductor(compile_fx: ModuleType) -> list[Edit]:
-    names = ("_compile_fx_main", "_compile_fx_inner")
+    main = "_compile_fx_main" if "_compile_fx_main" in vars(compile_fx) else "compile_fx"  # 2.9
+    names = (main, "_compile_fx_inner")
     return [WrapFunction(compile_fx, name, Turn().around) for name in names]
 
 

@@ -3,11 +3,17 @@
 from types import ModuleType
 
 from .._mechanisms.per_thread import per_thread_globals
-from .._patch import Edit, Patch
+from .._patch import Edit, NotNeeded, Patch
 
 
 def _patch(name: str, module: str, **idle_values: object) -> Patch:
     return Patch(name, module, lambda found: per_thread_globals(found, idle_values))
+
+
+def _plan_optimized_module_flag(eval_frame: ModuleType) -> list[Edit]:
+    if not any("in_optimized_module" in name for name in vars(eval_frame)):  # 2.9
+        raise NotNeeded("this torch has no such flag")
+    return per_thread_globals(eval_frame, {"_in_optimized_module": False})
 
 
 def _plan_graph_break_flag(utils: ModuleType) -> list[Edit]:
@@ -27,7 +33,7 @@ PATCHES = (
     # During a compile, other threads' new graphs become `_LazyGraphModule`s.
     _patch("fx_lazy_graph_flag", "torch.fx._lazy_graph_module", _use_lazy_graph_module_flag=False),
     # Overlapping calls of compiled modules leave it true, which turns `ModTracker` off.
-    _patch("optimized_module_flag", "torch._dynamo.eval_frame", _in_optimized_module=False),
+    Patch("optimized_module_flag", "torch._dynamo.eval_frame", _plan_optimized_module_flag),
     # One thread's `error_on_graph_break(True)` makes graph breaks an error in all.
     Patch("graph_break_flag", "torch._dynamo.utils", _plan_graph_break_flag),
     # `torch.library.get_ctx()` in one thread's fake kernel gets the context of another's.

@@ -15,12 +15,12 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms import threads
-from .._mechanisms.code_swap import rebind_globals
+from .._mechanisms.code_swap import rebind_globals, uses_global
 from .._mechanisms.dynamo_callback import WrapCallback
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
 from .._mechanisms.overlay import lay_over, lift
 from .._mechanisms.wrappers import own_function
-from .._patch import Edit, Patch, require, torch_release
+from .._patch import Edit, Patch, require
 
 _SHARED: random.Random = vars(random)["_inst"]
 
@@ -150,12 +150,12 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
             dynamo("variables.functions"), "invoke_and_store_as_constant", _drawing_from_copy
         ),
     ]
-    if torch_release() >= (2, 12):
+    restore = own_function(convert_frame, "trace_frame", "preserve_global_state.<locals>._fn")
+    if not uses_global(restore, "random"):
         return [*edits, WrapCallback(convert_frame, _without_restore)]
     view = View(
         random, getstate=lambda: (threads.Solitude(), random.getstate()), setstate=_restore_if_alone
     )
-    restore = own_function(convert_frame, "trace_frame", "preserve_global_state.<locals>._fn")
     return [*edits, rebind_globals(restore, random=view)]
 
 

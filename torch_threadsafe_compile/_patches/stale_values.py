@@ -130,11 +130,13 @@ class _Trace:
         self.guards.append(guard)
         kind, source, attribute = _parts_of(guard)
         with contextlib.suppress(Exception):  # it cannot be reached before the guards are built
-            if source.name not in self.sights and (attribute or kind in _COMPARISONS):
-                self.note(source.name, self.read(source))
+            if (name := _name_of(source)) not in self.sights and (
+                attribute or kind in _COMPARISONS
+            ):
+                self.note(name, self.read(source))
             if attribute:
-                found = hasattr(self.sights[source.name][-1].value, attribute)
-                self.has_attribute.setdefault((source.name, attribute), found)
+                found = hasattr(self.sights[name][-1].value, attribute)
+                self.has_attribute.setdefault((name, attribute), found)
 
     def forget(self, changed: object) -> None:
         """Dynamo itself has changed this object, or what it holds."""
@@ -146,11 +148,11 @@ class _Trace:
     def read(self, source: Any) -> Any:
         helpers = sys.modules["torch._dynamo.guards"]._get_closure_vars()
         with sys.modules["torch"]._C.DisableTorchFunction():
-            return eval(source.name, self.scope, helpers)
+            return eval(_name_of(source), self.scope, helpers)
 
     def change_under(self, guard: Any, read: Callable[[Any], Any]) -> str | None:
         kind, source, attribute = _parts_of(guard)
-        if (name := source.name) not in self.sights:
+        if (name := _name_of(source)) not in self.sights:
             return None
         try:
             value = read(source)
@@ -164,6 +166,11 @@ class _Trace:
         return None
 
 
+def _name_of(source: Any) -> str:
+    name: str = source.name() if callable(source.name) else source.name  # a method on 2.9
+    return name
+
+
 def _parts_of(guard: Any) -> tuple[str, Any, str]:
     """Its kind, the source of the value that it checks, and the attribute that it looks for."""
     kind, source = guard.inner_create_fn().__name__, guard.originating_source
@@ -171,7 +178,7 @@ def _parts_of(guard: Any) -> tuple[str, Any, str]:
         return kind, source, ""
     if keywords := getattr(guard.create_fn, "keywords", None):
         return kind, source, keywords["attr"]
-    while not hasattr(source, "member"):  # 2.11 names the attribute in the source
+    while not hasattr(source, "member"):  # to 2.11, the source names the attribute
         source = source.base
     return kind, source.base, source.member
 
@@ -226,7 +233,7 @@ def _on_lazy_variable(init: Callable[..., None], cache: Any, args: Any, kwargs: 
     """Dynamo may guard the type of a scalar without ever building its variable."""
     init(*args, **kwargs)
     if type(cache.value) in _SCALARS and cache.source and (trace := _trace()):
-        trace.note(cache.source.name, cache.value)
+        trace.note(_name_of(cache.source), cache.value)
 
 
 def _on_new_guard(add: Callable[..., None], _guards: object, args: Any, kwargs: Any) -> None:
@@ -240,10 +247,14 @@ def _on_build(create: Callable[..., Any], guard: Any, args: Any, kwargs: Any) ->
     trace = _trace_of(builder.check_fn_manager.output_graph)
     if not (attempt and trace) or attempt.solitude.has_lasted():
         return create(*args, **kwargs)
+
+    def fetch(source: Any) -> Any:
+        return builder.get(source.name() if callable(source.name) else source)
+
     # The builder keeps what it has fetched, but a container can still change in place.
-    if not (change := trace.change_under(guard, builder.get)):
+    if not (change := trace.change_under(guard, fetch)):
         result = create(*args, **kwargs)
-        if not (change := trace.change_under(guard, builder.get)):
+        if not (change := trace.change_under(guard, fetch)):
             return result
     attempt.change = change
     raise RuntimeError(f"{change} during the compile")

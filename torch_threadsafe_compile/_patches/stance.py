@@ -17,7 +17,9 @@ from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.threads import single_threaded
 from .._mechanisms.wrappers import callers_of
-from .._patch import Edit, Patch, require, torch_release
+from .._patch import Edit, Patch, header, require
+
+_EVAL_FRAME_H = "torch/csrc/dynamo/eval_frame.h"
 
 
 class _Stances:
@@ -27,7 +29,7 @@ class _Stances:
         self._eval_frame, self._lock = eval_frame, threading.RLock()
         self._entered = Inherited[list[Any]](list)
         self._open_blocks, self._shared = 0, None
-        self._flag_is_shared = torch_release() < (2, 15)
+        self._flag_is_shared = "get_skip_guard_eval_unsafe" not in header(_EVAL_FRAME_H)
 
     def __getattr__(self, name: str) -> Any:
         entered = self._entered.peek()

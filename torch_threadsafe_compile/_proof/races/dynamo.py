@@ -9,7 +9,16 @@ from torch import Tensor
 
 from ..interleaving import PATIENCE, Gate, spawn, spawn_parked
 from . import Requirement, race
-from .support import Counting, Pause, X, compile_cold, first_in_first_out, on_waiting, while_parked
+from .support import (
+    Counting,
+    Pause,
+    X,
+    compile_cold,
+    first_in_first_out,
+    on_waiting,
+    torch_has,
+    while_parked,
+)
 
 
 def call_together(function: Callable[..., Any], gate: Gate, inputs: Sequence[Tensor]) -> list[Any]:
@@ -61,7 +70,7 @@ def graph_break_beside_fullgraph_calls() -> None:
     assert graphs_run_for_a_break() == 2
 
 
-@race("graph_inputs", "Index not registered")
+@race("graph_inputs", "Index not registered", needs=torch_has("_dynamo", "graph_bytecode_inputs"))
 def graph_inputs_beside_a_compile() -> None:
     """These two calls are what a compiled frame, and then its graph, make for a stream."""
     from torch._dynamo import graph_bytecode_inputs

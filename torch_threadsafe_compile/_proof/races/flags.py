@@ -7,7 +7,16 @@ from torch import Tensor
 
 from ..interleaving import Gate, beside
 from . import race
-from .support import Counting, Pause, Pausing, X, export, first_in_first_out, while_parked
+from .support import (
+    Counting,
+    Pause,
+    Pausing,
+    X,
+    export,
+    first_in_first_out,
+    torch_has,
+    while_parked,
+)
 
 
 @race("compiler_flags", r"is_compiling\(\) or is_exporting\(\) is true")
@@ -87,7 +96,11 @@ def overlapping_fake_kernels() -> None:
     first_in_first_out(call, call)
 
 
-@race("optimized_module_flag", "the flag is stuck")
+@race(
+    "optimized_module_flag",
+    "the flag is stuck",
+    needs=torch_has("_dynamo.eval_frame", "_is_in_optimized_module"),
+)
 def overlapping_compiled_modules() -> None:
     def call(pause: Pause) -> None:
         torch.compile(Pausing(), backend=Counting(on_run=pause))(X)

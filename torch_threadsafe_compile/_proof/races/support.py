@@ -1,5 +1,6 @@
 """What races are made of: work that can pause half way, and ways to overlap two pieces of it."""
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -27,13 +28,19 @@ ON_A_GPU: dict[str, Any] = {
 }
 
 
+def torch_has(module: str, name: str) -> Requirement:
+    """For a race over something that older releases lack."""
+    path = f"torch.{module}"
+    return Requirement(f"{path}.{name}", lambda: hasattr(importlib.import_module(path), name))
+
+
 def no_pause() -> None:
     pass
 
 
 def keep_cuda_stand_in_alive() -> None:
     """Call it in the main thread, or the crash of `fake_cuda_guard` hides every other race."""
-    if torch.__version__ < "2.12" and not torch.cuda.is_available():
+    if hasattr(torch._C, "_ensureCUDADeviceGuardSet") and not torch.cuda.is_available():
         torch._C._ensureCUDADeviceGuardSet()
 
 
