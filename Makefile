@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release that CI tests. Any from 2.11 works: make test TORCH=torch==2.16.0 VENV=/tmp/newest
+# The release that CI tests. Any from 2.9 works: make test TORCH=torch==2.16.0 VENV=/tmp/newest
 TORCH ?= torch==2.13.0
 
-RELEASES ?= 2.11 2.12 2.13 2.14 2.15 2.16
+RELEASES ?= 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
 
 # Most installed files are never imported, so Python compiles and keeps only those that are.
 INSTALL = $(VENV)/bin/python -m pip install --no-compile

@@ -1,5 +1,6 @@
 """What export overrides stays in force for the thread that exports."""
 
+import pytest
 import torch
 
 import torch_threadsafe_compile as library
@@ -21,6 +22,7 @@ def test_the_exporting_thread_keeps_its_overrides():
     assert [len(module(torch.ones(rows, 4))) for rows in (3, 7)] == [5, 7]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="stock torch cannot trace its own either")
 @fresh
 def test_dynamo_can_trace_the_overrides_inside_an_export():
     library.enable(strict=True)

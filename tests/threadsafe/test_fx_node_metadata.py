@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.fx import traceback
 
@@ -22,6 +23,7 @@ def test_a_warm_call_does_not_wait_for_an_export():
     assert torch.equal(result, X + 1)
 
 
+@pytest.mark.skipif(not hasattr(traceback, "annotate"), reason="this torch has no annotate")
 @fresh
 def test_annotations_still_reach_compiled_graphs():
     library.enable()

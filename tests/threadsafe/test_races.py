@@ -88,6 +88,11 @@ def test_a_summary_is_the_first_line_of_the_last_error():
     assert failed_with("AssertionError: math.pow is odd").summary == "math.pow is odd"
 
 
+def test_an_assert_without_a_message_is_known_by_its_source():
+    trial = failed_with("AssertionError", line="assert TRACER is None")
+    assert trial.shows("TRACER") and trial.summary == "assert TRACER is None"
+
+
 def crashes():
     os.kill(os.getpid(), signal.SIGSEGV)
 

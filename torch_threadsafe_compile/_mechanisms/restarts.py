@@ -30,7 +30,7 @@ _LONGEST_PAUSE = 63  # times the duration of the attempts that were in vain
 _SIGN_OF_A_CHANGE = re.compile(
     r"(dictionary|Set) changed size during iteration|dictionary keys changed during iteration"
     r"|(OrderedDict|deque) (mutated|changed size) during iteration"
-    r"|Guard failed on the same frame it was created|SpeculationLog diverged"
+    r"|Guard failed on the same frame it was created|Guard check failed: |SpeculationLog diverged"
 )
 _MISSING_KEY = re.compile(r"^KeyError: .*", re.MULTILINE)
 

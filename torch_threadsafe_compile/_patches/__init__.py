@@ -2,6 +2,7 @@
 
 from . import (
     after_main,
+    compile_metrics,
     compile_restores,
     compile_turn,
     compiler_flags,
@@ -71,6 +72,7 @@ PATCHES = (
     *restarts.PATCHES,
     stale_values.PATCH,
     *compile_restores.PATCHES,
+    compile_metrics.PATCH,
     cuda_rng_functions.PATCH,
     graph_module_code.PATCH,
     graph_inputs.PATCH,

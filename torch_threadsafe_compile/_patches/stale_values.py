@@ -178,6 +178,8 @@ def _parts_of(guard: Any) -> tuple[str, Any, str]:
         return kind, source, ""
     if keywords := getattr(guard.create_fn, "keywords", None):
         return kind, source, keywords["attr"]
+    if type(source).__name__ == "CodeSource":  # for which torch builds no guard of this kind
+        return kind, source, ""
     while not hasattr(source, "member"):  # to 2.11, the source names the attribute
         source = source.base
     return kind, source.base, source.member

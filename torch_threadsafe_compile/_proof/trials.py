@@ -20,6 +20,7 @@ from .races.support import Counting, X, keep_cuda_stand_in_alive
 from .verdict import OK, CannotTry, Verdict
 
 _EXCEPTION = re.compile(r"^Traceback.*\n(?: .*\n)+(?:[\w.]*\.)?(.*)", re.MULTILINE)
+_BARE_ASSERT = re.compile(r"^    (assert .*)\n(?:    .*\n)*AssertionError$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,21 @@ class Trial:
     failure: str | None  # a traceback, or how the process died
     output: str  # with the threads' stacks, after a hang or a crash
 
+    @property
+    def _text(self) -> str:
+        """A failed `assert` with no message, as torch had to 2.10, gets its source for one."""
+        return _BARE_ASSERT.sub(r"\g<0>: \1", self.failure or "")
+
     def shows(self, symptom: str) -> bool:
         """Quoted source does not count: an `assert` that never ran has the symptom in it too."""
-        lines = (self.failure or "").splitlines()
+        lines = self._text.splitlines()
         return any(re.search(symptom, line) for line in lines if not line.startswith("    "))
 
     @property
     def summary(self) -> str:
         if self.failure is None:
             return OK
-        raised = _EXCEPTION.findall(self.failure)
+        raised = _EXCEPTION.findall(self._text)
         return re.sub("^(Assertion|Runtime)Error: ", "", raised[-1]) if raised else self.failure
 
 

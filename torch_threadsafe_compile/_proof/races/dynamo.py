@@ -13,8 +13,10 @@ from .support import (
     Counting,
     Pause,
     X,
+    backend_calling,
     compile_cold,
     first_in_first_out,
+    no_pause,
     on_waiting,
     torch_has,
     while_parked,
@@ -44,6 +46,21 @@ def the_same_first_call() -> None:
     assert len(backend.runs) == threads, "ran eagerly"
     compiled(X[0])
     assert len(backend.compiles) == 2, "the recompile limit is used up"
+
+
+@race("compile_metrics", "already been set in the current context")
+def first_backward_beside_another() -> None:
+    def differentiate(pause: Pause) -> Tensor:
+        from torch._dynamo.backends.common import aot_autograd
+
+        backend = aot_autograd(
+            fw_compiler=backend_calling(no_pause), bw_compiler=backend_calling(pause)
+        )
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad(torch.compile(lambda x: x.sin().sum(), backend=backend)(x), x)[0]
+
+    for gradient in first_in_first_out(differentiate, differentiate):
+        assert torch.equal(gradient, X.cos())
 
 
 def with_a_break(x: Tensor) -> Tensor:

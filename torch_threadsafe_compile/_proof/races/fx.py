@@ -1,6 +1,8 @@
 """Beside FX's tracers."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from math import sqrt
 from typing import Any
 
@@ -70,8 +72,17 @@ def annotations(module: torch.fx.GraphModule) -> list[Any]:
     return [node.meta.get("custom", {}).get("stage") for node in module.graph.nodes]
 
 
+@contextlib.contextmanager
+def _annotate_by_hand(annotation: dict[str, Any]) -> Iterator[None]:
+    """What an interpreter does for an annotated node. torch 2.9 has no `annotate`."""
+    node = torch.fx.Graph().placeholder("x")
+    node.meta["custom"] = annotation
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.set_current_meta(node):
+        yield
+
+
 def park_in_an_annotation(gate: Gate) -> Any:
-    with torch.fx.traceback.annotate({"stage": 1}):
+    with getattr(torch.fx.traceback, "annotate", _annotate_by_hand)({"stage": 1}):
         gate.park()
         return torch.fx.traceback.get_current_meta()["custom"]
 
@@ -96,7 +107,7 @@ def _trace_with_math(pause: Pause) -> torch.fx.GraphModule:
     return torch.fx.symbolic_trace(function)
 
 
-@race("fx_trace_turn", "must be real number, not Proxy", masked_by="CURRENT_PATCHER is None")
+@race("fx_trace_turn", "must be real number, not Proxy", masked_by="CURRENT_PATCHER is")
 def overlapping_symbolic_traces() -> None:
     for graph in first_in_first_out(_trace_with_math, _trace_with_math):
         assert torch.equal(graph(X), X * sqrt(2))
