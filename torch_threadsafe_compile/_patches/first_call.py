@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
+from .._mechanisms.restarts import refresh_cells
 from .._mechanisms.threads import single_threaded
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
@@ -52,7 +53,7 @@ class _SecondLook:
     def __init__(self, convert_frame: ModuleType) -> None:
         self._in_c = sys.modules["torch"]._C._dynamo.eval_frame
         self._signature = inspect.signature(own_function(convert_frame, "_compile"))
-        needed = {"code", "locals", "compiler_fn", "export", "compile_id"}
+        needed = {"code", "locals", "closure", "compiler_fn", "export", "compile_id"}
         if needed - self._signature.parameters.keys():
             raise Unsupported("_compile has other parameters")
         if dead_guards().check({}):
@@ -72,6 +73,7 @@ class _SecondLook:
             return compile_(*args, **kwargs)
         purpose = (_innermost_backend(given["compiler_fn"]), self._region())
         if self._may_reuse():
+            refresh_cells(given["code"], given["locals"], given["closure"])
             for entry in self._candidates(given["code"]):
                 guards = entry.guard_manager
                 if self._compiled_for.get(guards) == purpose and guards.check(given["locals"]):
