@@ -156,7 +156,8 @@ def test_a_warm_model_beside_its_strict_export():
     assert all(
         torch.equal(it, expected) for it in while_parked(export, lambda: [model(X), compiled(X)])
     )
-    assert len(backend.compiles) == 1
+    # On 2.9 a strict export drops the compiled code of its model's class, in one thread too.
+    assert len(backend.compiles) == (1 if torch.__version__ >= "2.10" else 2)
 
 
 @fresh

@@ -170,7 +170,8 @@ def test_compiled_code_follows_its_own_threads_default_device():
             torch.set_default_device(device)
             assert compiled().device.type == device
             assert not spawn(compiled).result(PATIENCE).is_meta
-            torch.set_default_device(None)
+            # After None, `get_default_device` raises on stock torch 2.9.
+            torch.set_default_device(None if torch.__version__ >= "2.10" else "cpu")
             assert not compiled().is_meta
 
 
