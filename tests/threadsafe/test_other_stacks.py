@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 
 from tests.harness import PATIENCE, Gate, spawn_until
 from torch_threadsafe_compile._mechanisms import patient_lock
@@ -38,3 +39,19 @@ def test_a_thread_may_return_during_a_collection_while_its_stack_is_read():
         look = look_while_a_collection_lets_the_thread_return(threshold)
         assert sum(code.co_name == "descend" for code, _line in look.stack) == 601
         assert gc.isenabled()
+
+
+@fresh
+def test_a_look_leaves_nothing_of_the_thread_to_the_collector():
+    def hold(local):
+        idents.append(threading.get_ident())
+        held.append(weakref.ref(local))
+        gate.park()
+
+    gc.disable()
+    gate, idents, held = Gate(), [], []
+    thread = spawn_until(gate, lambda: hold(threading.Event()))
+    patient_lock._look_at(idents[0])
+    gate.open()
+    thread.result(PATIENCE)
+    assert held[0]() is None

@@ -13,12 +13,18 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)
-    return frames
+    """The result leads back to the callers' frames, so a variable that holds it makes a cycle.
+
+    That would keep other threads' tensors until the collector runs. On torch 2.9 it then empties
+    those that C++ still uses: "'FakeTensor' object has no attribute 'fake_mode'".
+    """
+    return _without_collecting(sys._current_frames)
 
 
 def frames_of(thread: int) -> list[FrameType]:
@@ -56,13 +62,13 @@ def format_frames(frames: list[FrameType]) -> str:
     return "".join(summary.format())
 
 
-def _without_collecting(function_in_c: Callable[[], Any]) -> Any:
+def _without_collecting(function_in_c: Callable[[], T]) -> T:
     # No bytecode runs between the three calls, so no other thread sees the collector off.
     calls = map(operator.call, (gc.disable, function_in_c, gc.enable))
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return function_in_c()
     try:
-        return list(calls)[1]
+        return cast(T, list(calls)[1])
     except BaseException:
         gc.enable()
         raise
