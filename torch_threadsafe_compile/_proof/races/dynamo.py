@@ -9,7 +9,18 @@ from torch import Tensor
 
 from ..interleaving import PATIENCE, Gate, spawn, spawn_parked
 from . import Requirement, race
-from .support import Counting, Pause, X, compile_cold, first_in_first_out, on_waiting, while_parked
+from .support import (
+    Counting,
+    Pause,
+    X,
+    backend_calling,
+    compile_cold,
+    first_in_first_out,
+    no_pause,
+    on_waiting,
+    torch_has,
+    while_parked,
+)
 
 
 def call_together(function: Callable[..., Any], gate: Gate, inputs: Sequence[Tensor]) -> list[Any]:
@@ -37,6 +48,21 @@ def the_same_first_call() -> None:
     assert len(backend.compiles) == 2, "the recompile limit is used up"
 
 
+@race("compile_metrics", "already been set in the current context")
+def first_backward_beside_another() -> None:
+    def differentiate(pause: Pause) -> Tensor:
+        from torch._dynamo.backends.common import aot_autograd
+
+        backend = aot_autograd(
+            fw_compiler=backend_calling(no_pause), bw_compiler=backend_calling(pause)
+        )
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad(torch.compile(lambda x: x.sin().sum(), backend=backend)(x), x)[0]
+
+    for gradient in first_in_first_out(differentiate, differentiate):
+        assert torch.equal(gradient, X.cos())
+
+
 def with_a_break(x: Tensor) -> Tensor:
     x = x + 1
     torch._dynamo.graph_break()
@@ -61,7 +87,7 @@ def graph_break_beside_fullgraph_calls() -> None:
     assert graphs_run_for_a_break() == 2
 
 
-@race("graph_inputs", "Index not registered")
+@race("graph_inputs", "Index not registered", needs=torch_has("_dynamo", "graph_bytecode_inputs"))
 def graph_inputs_beside_a_compile() -> None:
     """These two calls are what a compiled frame, and then its graph, make for a stream."""
     from torch._dynamo import graph_bytecode_inputs
