@@ -22,8 +22,8 @@ def by_number(release: str) -> list[int]:
 
 def users_of_functions() -> dict[str, list[str]]:
     users = collections.defaultdict(list)
-    for patch, names in dependencies().items():
-        for name in names:
+    for patch, used in dependencies().items():
+        for name in used.functions:
             users[name].append(patch)
     return dict(sorted(users.items()))
 

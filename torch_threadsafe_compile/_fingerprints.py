@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FunctionType
+from typing import NamedTuple
 
 from ._mechanisms.code_swap import SwapCode
 from ._mechanisms.edits import Layer
@@ -29,12 +30,12 @@ def recorded() -> dict[str, dict[str, list[str]]]:
     return json.loads(RECORD.read_text())  # type: ignore[no-any-return]
 
 
-def is_invasive(patch: Patch, edits: Sequence[Edit]) -> bool:
-    return patch.emulates or any(isinstance(edit, SwapCode) for edit in edits)
+class Dependencies(NamedTuple):
+    functions: set[str]  # of torch's that a patch changes, wraps or names
+    is_invasive: bool
 
 
-def dependencies(patch: Patch, edits: Sequence[Edit]) -> set[str]:
-    """The functions of torch's that the edits change or wrap, and those that the patch names."""
+def dependencies(patch: Patch, edits: Sequence[Edit]) -> Dependencies:
     functions: list[FunctionType] = []
     for edit in edits:
         if isinstance(edit, SwapCode):
@@ -42,7 +43,10 @@ def dependencies(patch: Patch, edits: Sequence[Edit]) -> set[str]:
         elif isinstance(edit, Layer):
             functions += edit.wrapped_functions()
     names = {f"{it.__globals__.get('__name__')}:{it.__code__.co_qualname}" for it in functions}
-    return {name for name in names if re.match("torch[.:]", name)} | set(patch.depends_on)
+    return Dependencies(
+        {name for name in names if re.match("torch[.:]", name)} | set(patch.depends_on),
+        patch.emulates or any(isinstance(edit, SwapCode) for edit in edits),
+    )
 
 
 def match_a_release(names: Iterable[str]) -> bool:

@@ -52,7 +52,7 @@ class Registry:
         self._outcomes: dict[str, PatchStatus] = {}
         self._edits: list[Edit] = []
         self._warned: set[str] = set()
-        self.dependencies: dict[str, set[str]] = {}  # of each invasive patch that was planned
+        self.dependencies: dict[str, _fingerprints.Dependencies] = {}  # of each planned patch
         after_fork(lambda: setattr(self, "_lock", threading.RLock()))
 
     def checked_options(
@@ -188,12 +188,10 @@ class Registry:
         return {"state": "applied", "reason": ""}
 
     def _failed_check(self, patch: Patch, edits: Sequence[Edit]) -> str | None:
-        if not _fingerprints.is_invasive(patch, edits):
+        used = self.dependencies[patch.name] = _fingerprints.dependencies(patch, edits)
+        if self._options.allow_untested or _fingerprints.match_a_release(used.functions):
             return None
-        names = self.dependencies[patch.name] = _fingerprints.dependencies(patch, edits)
-        if self._options.allow_untested or _fingerprints.match_a_release(names):
-            return None
-        return _self_check.failure_of(patch.name)
+        return _self_check.failure_of(patch.name, is_invasive=used.is_invasive)
 
     def _undo(self) -> None:
         while self._edits:

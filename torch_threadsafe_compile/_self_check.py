@@ -19,10 +19,14 @@ HUNG = "hung"
 _NOT_PASSED_ON = (SKIP, "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_LOGS", "TORCH_TRACE", "PYTHON")
 
 
-def failure_of(patch: str) -> str | None:
-    """Why the patch must be left out, or None if it has passed."""
+def failure_of(patch: str, *, is_invasive: bool) -> str | None:
+    """Why the patch must be left out, or None. With no check, only an invasive one must."""
     outcomes = _outcomes()
-    return outcomes if isinstance(outcomes, str) else outcomes.get(patch, "it was not checked")
+    if isinstance(outcomes, dict) and patch in outcomes:
+        return outcomes[patch]
+    if is_invasive:
+        return outcomes if isinstance(outcomes, str) else "the check did not reach it"
+    return None
 
 
 def summary() -> str:

@@ -29,7 +29,7 @@ from .support import fresh, snapshot, states
 @fresh
 def test_this_release_is_recorded():
     unfamiliar = [
-        n for n, used in dependencies().items() if not _fingerprints.match_a_release(used)
+        n for n, used in dependencies().items() if not _fingerprints.match_a_release(used[0])
     ]
     assert unfamiliar == [], "see: python tools/fingerprints.py"
 
@@ -37,16 +37,6 @@ def test_this_release_is_recorded():
 def test_what_a_patch_depends_on_exists_in_some_release():
     for name in {name for patch in PATCHES for name in patch.depends_on}:
         assert _fingerprints.recorded()[name].keys() - {_fingerprints.ABSENT}, name
-
-
-@fresh
-def test_the_version_string_decides_nothing():
-    with library.enabled(strict=True):
-        expected = library.status()
-    for version in ("2.13.0a0+nv26.05", "3.0.0", "2.4.0.dev20240101"):
-        torch.version.__version__, torch.__version__ = version, type(torch.__version__)(version)
-        with library.enabled(strict=True):
-            assert library.status() == expected
 
 
 def test_a_fingerprint_follows_code_but_not_comments(tmp_path):

@@ -231,4 +231,5 @@ def _plan(_torch: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("config", "torch", _plan, emulates=True)
+_RELIED_ON = ("torch.utils._config_module:ConfigModule",)
+PATCH = Patch("config", "torch", _plan, emulates=True, depends_on=_RELIED_ON)

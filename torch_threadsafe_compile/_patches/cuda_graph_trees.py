@@ -166,4 +166,14 @@ def _plan(trees: ModuleType) -> list[Edit]:
     return edits
 
 
-PATCH = Patch("cuda_graph_trees", "torch._inductor.cudagraph_trees", _plan, emulates=True)
+_RELIED_ON = (
+    "torch._inductor.cudagraph_trees:get_container",
+    "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.get_curr_generation",
+)
+PATCH = Patch(
+    "cuda_graph_trees",
+    "torch._inductor.cudagraph_trees",
+    _plan,
+    emulates=True,
+    depends_on=_RELIED_ON,
+)

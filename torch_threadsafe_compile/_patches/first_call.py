@@ -120,4 +120,11 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("first_call", "torch._dynamo.convert_frame", _plan, emulates=True)
+_RELIED_ON = (
+    "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
+    "torch._dynamo.guards:DeletedGuardManagerWrapper",
+    "torch._dynamo.types:GuardedCode",
+)
+PATCH = Patch(
+    "first_call", "torch._dynamo.convert_frame", _plan, emulates=True, depends_on=_RELIED_ON
+)

@@ -202,4 +202,5 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("fullgraph", "torch._dynamo", _plan, emulates=True)
+_RELIED_ON = ("torch._dynamo.eval_frame:_TorchDynamoContext.__call__",)
+PATCH = Patch("fullgraph", "torch._dynamo", _plan, emulates=True, depends_on=_RELIED_ON)

@@ -102,4 +102,10 @@ def _plan(dynamo: ModuleType) -> list[Edit]:
     return edits
 
 
-PATCH = Patch("reset", "torch._dynamo", _plan, emulates=True, needs=("first_call",))
+_RELIED_ON = (
+    "torch._dynamo:reset",
+    "torch._dynamo:reset_code_caches",
+)
+PATCH = Patch(
+    "reset", "torch._dynamo", _plan, emulates=True, depends_on=_RELIED_ON, needs=("first_call",)
+)

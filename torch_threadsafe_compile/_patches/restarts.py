@@ -32,7 +32,8 @@ def _plan_export(trace: ModuleType) -> list[Edit]:
     return [WrapFunction(trace, "_export", again_if_disturbed)]
 
 
+_RELIED_ON = ("torch._dynamo.types:ConvertFrameReturn",)
 PATCHES = (
-    Patch("restarts", "torch._dynamo.convert_frame", _plan),
+    Patch("restarts", "torch._dynamo.convert_frame", _plan, emulates=True, depends_on=_RELIED_ON),
     Patch("export_restarts", "torch.export._trace", _plan_export),
 )

@@ -329,4 +329,12 @@ def _plan(_dynamo: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("stale_values", "torch._dynamo", _plan, emulates=True, needs=("restarts",))
+_RELIED_ON = ("torch._dynamo.guards:GuardBuilder",)
+PATCH = Patch(
+    "stale_values",
+    "torch._dynamo",
+    _plan,
+    emulates=True,
+    depends_on=_RELIED_ON,
+    needs=("restarts",),
+)

@@ -133,4 +133,8 @@ def _plan(decorators: ModuleType) -> list[Edit]:
     ]
 
 
-PATCH = Patch("stance", "torch._dynamo.decorators", _plan, emulates=True)
+_RELIED_ON = (
+    "torch._dynamo.eval_frame:DynamoStance",
+    "torch._dynamo.eval_frame:_callback_from_stance",
+)
+PATCH = Patch("stance", "torch._dynamo.decorators", _plan, emulates=True, depends_on=_RELIED_ON)

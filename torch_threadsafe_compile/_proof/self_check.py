@@ -1,18 +1,19 @@
 """Check each patch whose torch code differs from the tested releases. Print the outcomes as JSON.
 
-A patch passes if ordinary programs still work with it, and it cures its race.
+A patch passes if ordinary programs still work with it. An invasive one must also cure its race.
 """
 
 import contextlib
 import importlib
 import json
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .. import _REGISTRY, enable
-from .._fingerprints import match_a_release
+from .._fingerprints import Dependencies, match_a_release
 from .._patches import PATCHES
 from .processes import CAN_FORK, in_fresh_process, start_fork_server, usable_cores
 
@@ -48,8 +49,8 @@ def ordinary_programs() -> None:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
-def dependencies() -> dict[str, set[str]]:
-    """The functions that each invasive patch depends on."""
+def dependencies() -> dict[str, Dependencies]:
+    """By patch, for all that this torch needs."""
     enable(allow_untested=True)
     for patch in PATCHES:
         if patch.module.startswith("torch"):
@@ -76,6 +77,8 @@ def check() -> dict[str, str | None]:
         return found and f"it breaks ordinary programs ({found})"
 
     def remaining_fault(name: str) -> str | None:
+        if not needed[name].is_invasive:
+            return None
         races = [race for race in all_races() if race.patch == name]
         race = min(races, key=lambda it: (bool(it.why_not_here()), it.slow), default=ordinary)
         if lack := race.why_not_here():
@@ -87,12 +90,15 @@ def check() -> dict[str, str | None]:
         return dict(zip(sorted(names), pool.map(function, sorted(names)), strict=True))
 
     ordinary, needed = Race(ordinary_programs, "", ""), in_fresh_process(dependencies)
-    unfamiliar = {name for name, functions in needed.items() if not match_a_release(functions)}
+    unfamiliar = {name for name, used in needed.items() if not match_a_release(used.functions)}
     with ThreadPoolExecutor(usable_cores()) as pool:
-        breakages = for_each(breakage, unfamiliar) if failure(ordinary, ()) else {}
-        broken = {name: why for name, why in breakages.items() if why}
-        if breakages and (together := failure(ordinary, broken)):
-            return dict.fromkeys(unfamiliar, f"ordinary programs fail ({together})")
+        broken: dict[str, str | None] = {}
+        if failure(ordinary, ()):
+            if (stock := run_trial(ordinary, with_library=False, patience=_PATIENCE)).failure:
+                sys.exit(f"its programs fail on stock torch too ({stock.summary})")
+            broken = {name: why for name, why in for_each(breakage, unfamiliar).items() if why}
+            if together := failure(ordinary, broken):
+                return dict.fromkeys(unfamiliar, f"ordinary programs fail ({together})")
         return broken | for_each(remaining_fault, unfamiliar - broken.keys())
 
 
