@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from ._mechanisms.counters import Stats
 from ._mechanisms.counters import snapshot as _snapshot
-from ._mechanisms.turn import TURNS as _TURNS
+from ._mechanisms.global_lock import GLOBAL_LOCK as _GLOBAL_LOCK
 from ._patches import PATCHES as _PATCHES
 from ._registry import PatchStatus, UnsupportedPatchError, UnsupportedPatchWarning
 from ._registry import Registry as _Registry
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _REGISTRY = _Registry(_PATCHES)
-_TURNS.on_idle = _REGISTRY.reconcile
+_GLOBAL_LOCK.on_idle = _REGISTRY.reconcile
 
 
 def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bool = False) -> None:

@@ -15,8 +15,8 @@ from ._environment import ALLOW_UNTESTED, SKIP
 from ._import_hook import ImportHook
 from ._mechanisms.counters import log
 from ._mechanisms.edits import Layer
+from ._mechanisms.global_lock import GLOBAL_LOCK
 from ._mechanisms.threads import after_fork, single_threaded
-from ._mechanisms.turn import TURNS
 from ._patch import Edit, NotNeeded, Patch, Unsupported
 from ._users import Caller, Options, User
 
@@ -93,7 +93,9 @@ class Registry:
             if self._edits and (
                 not self._users or (wanted != self._built_with and single_threaded())
             ):
-                TURNS.run_if_idle(self._undo)  # all of it, since patches lie on top of each other
+                GLOBAL_LOCK.run_if_idle(
+                    self._undo
+                )  # all of it, since patches lie on top of each other
             if not self._edits:
                 self._built_with = wanted
                 self._outcomes.clear()
@@ -111,7 +113,7 @@ class Registry:
         if self._users:
             self._watch_imports()
         with self._lock:
-            self._mend()
+            self._reinstall()
             return {patch.name: self._status_of(patch) for patch in self._patches}
 
     def _status_of(self, patch: Patch) -> PatchStatus:
@@ -143,13 +145,13 @@ class Registry:
                 self._apply_ready()
                 self._report(_users.combined(self._users).strict)
 
-    def _mend(self) -> None:
+    def _reinstall(self) -> None:
         for edit in self._edits:
             if isinstance(edit, Layer):
-                edit.mend()
+                edit.reinstall()
 
     def _apply_ready(self) -> None:
-        self._mend()
+        self._reinstall()
         for patch in self._patches:
             is_ready = patch.module in self._imported and self._outcomes.keys() >= set(patch.needs)
             if is_ready and patch.name not in self._outcomes:

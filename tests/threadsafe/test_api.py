@@ -151,7 +151,7 @@ def test_disable_keeps_a_wrapper_that_another_package_put_over_ours():
         ours = fx._new_patcher
         fx._new_patcher = theirs = functools.wraps(ours)(lambda: (calls.append(1), ours())[1])
     assert fx._new_patcher is theirs
-    traced_modules(lambda: calls.append(library._TURNS.holds()))
+    traced_modules(lambda: calls.append(library._GLOBAL_LOCK.holds()))
     assert calls == [1, []]
 
 

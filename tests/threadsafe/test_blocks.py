@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, spawn
-from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._mechanisms import fair_lock
 from torch_threadsafe_compile._proof.races.blocks import attention_backend, check_overlap, inside
 from torch_threadsafe_compile._proof.races.support import (
     X,
@@ -41,7 +41,7 @@ def attention_is_intercepted():
 
 
 @fresh
-def test_attention_is_intercepted_only_once_a_block_has_company():
+def test_attention_is_intercepted_only_once_a_block_are_several():
     library.enable()
     warnings.simplefilter("error", UserWarning)
     fused = attention_backend()
@@ -142,12 +142,12 @@ def test_threads_that_share_a_block_may_each_nest_another():
 @fresh
 def test_a_block_may_wait_for_a_worker_with_another():
     library.enable()
-    patient_lock.STALL_SECONDS, log = 0.05, library_log()
+    fair_lock.STALL_SECONDS, log = 0.05, library_log()
     with flags(benchmark=True):
         assert not in_a_worker(lambda: inside(flags, lambda: cudnn.benchmark)(lambda: None))
         assert cudnn.benchmark
     assert not cudnn.benchmark
-    assert "getting nowhere" in log.getvalue()
+    assert "is stalled" in log.getvalue()
 
 
 @fresh

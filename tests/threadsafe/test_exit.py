@@ -10,7 +10,7 @@ import torch
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, run_script, spawn, spawn_until, wait
-from torch_threadsafe_compile._mechanisms import patient_lock, rng_streams
+from torch_threadsafe_compile._mechanisms import fair_lock, rng_streams
 from torch_threadsafe_compile._proof.races.exits import (
     during_finalization,
     exit_code_after,
@@ -37,13 +37,13 @@ def test_a_thread_that_waits_to_compile_does_not_wake_during_finalization():
         library.enable(strict=True)
         gate = Gate()
         spawn_until(gate, torch.compile(lambda x: x + 1, backend=lambda *_: gate.park()), X)
-        patient_lock._look_at = note_waiter
+        fair_lock._look_at = note_waiter
         spawn(torch.compile(lambda x: x + 2, backend="eager"), X)
         wait(waits)
         sys.unraisablehook = lambda _: os._exit(3)  # the holder's blocks must not be closed
         during_finalization(outlast_a_wake_up)
 
-    def note_waiter(holder, look_at=patient_lock._look_at):
+    def note_waiter(holder, look_at=fair_lock._look_at):
         waiters.add(threading.get_native_id())
         waits.set()
         return look_at(holder)

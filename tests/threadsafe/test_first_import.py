@@ -15,7 +15,7 @@ def test_a_trace_may_import_a_module_that_traces_as_another_thread_imports_it(tm
 
         sys.path.append({str(tmp_path)!r})
         library.enable(strict=True)
-        library._mechanisms.patient_lock.STALL_SECONDS, importing = 0.05, Gate()
+        library._mechanisms.fair_lock.STALL_SECONDS, importing = 0.05, Gate()
         module = spawn_until(importing, importlib.import_module, "traces_on_import")
         outer = traced_modules(lambda: (importing.open(), __import__("traces_on_import")))
         assert outer == module.result().result == ["first", "second"]

@@ -3,7 +3,7 @@ from torch import nn
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn
-from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._mechanisms import fair_lock
 from torch_threadsafe_compile._proof.races import Race
 from torch_threadsafe_compile._proof.races.support import (
     Pausing,
@@ -56,7 +56,7 @@ def test_a_compile_inside_a_trace_lifts_and_restores_the_patches():
 
 
 def module_compiled_in_a_worker_of_traced_code():
-    patient_lock.STALL_SECONDS, model, results = 0.05, Pausing(), []
+    fair_lock.STALL_SECONDS, model, results = 0.05, Pausing(), []
     compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
     traced_modules(lambda: results.append(spawn(compiled, X).result(PATIENCE)))
     assert torch.equal(results[0], model(X))

@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from tests.harness import PATIENCE, Gate, spawn_until
-from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._mechanisms import fair_lock
 
 from .support import fresh
 
@@ -27,7 +27,7 @@ def look_while_a_collection_lets_the_thread_return(threshold):
     gc.collect(0)
     gc.callbacks.append(let_it_end)
     gc.set_threshold(threshold)
-    look = patient_lock._look_at(idents[0])
+    look = fair_lock._look_at(idents[0])
     gc.callbacks.remove(let_it_end)
     deep.open()
     return look
@@ -51,7 +51,7 @@ def test_a_look_leaves_nothing_of_the_thread_to_the_collector():
     gc.disable()
     gate, idents, held = Gate(), [], []
     thread = spawn_until(gate, lambda: hold(threading.Event()))
-    patient_lock._look_at(idents[0])
+    fair_lock._look_at(idents[0])
     gate.open()
     thread.result(PATIENCE)
     assert held[0]() is None

@@ -288,10 +288,10 @@ def test_a_wrapper_that_keeps_the_original_in_a_global_may_come_and_go():
     def unwrap():
         fx._new_patcher = other["original"]
 
-    def traces_in_turn():
-        in_turn = []
-        traced_modules(lambda: in_turn.append(library._TURNS.is_mine()))
-        return in_turn == [True]
+    def traces_under_lock():
+        under_lock = []
+        traced_modules(lambda: under_lock.append(library._GLOBAL_LOCK.is_mine()))
+        return under_lock == [True]
 
     wrap()
     library.enable(strict=True)
@@ -299,7 +299,7 @@ def test_a_wrapper_that_keeps_the_original_in_a_global_may_come_and_go():
         change()
         traced_modules()  # nobody asks for the status: the end of a trace mends, too
         other["calls"].clear()
-        assert traces_in_turn()
+        assert traces_under_lock()
         assert other["calls"] == calls
 
 

@@ -170,7 +170,7 @@ def soak(seed, folder):
         bystander.result()
     assert len(backend.compiles) == 1
     assert len(set(drawn)) == len(drawn) > 0, "a generator was rewound"
-    assert "getting nowhere" not in log.getvalue()
+    assert "is stalled" not in log.getvalue()
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -13,7 +13,7 @@ from typing import Any
 
 import wrapt
 
-from .overlay import lay_over, lift
+from .overlay import pop_overlay, push_overlay
 
 # These are told the dtype at once: most draw random numbers, or may be large.
 _FLOAT_FACTORIES = {"empty", "zeros", "ones", "rand", "randn", "normal"}
@@ -50,11 +50,13 @@ def own_default_dtype() -> Iterator[None]:
             # An import inside the block may keep this for good, as Dynamo's does in its tables.
             # So it compares equal to torch's function, and acts like it outside the block.
             function = wrapt.FunctionWrapper(getattr(torch, name), wrapper)
-            lay_over(torch, name, function)
-            stack.callback(lift, torch, name, function)
+            push_overlay(torch, name, function)
+            stack.callback(pop_overlay, torch, name, function)
         # `object.__init__` refuses arguments once the class has an `__init__`.
-        lay_over(torch.Tensor, "__init__", _convert_legacy_tensor, otherwise=lambda *_, **__: None)
-        stack.callback(lift, torch.Tensor, "__init__", _convert_legacy_tensor)
+        push_overlay(
+            torch.Tensor, "__init__", _convert_legacy_tensor, otherwise=lambda *_, **__: None
+        )
+        stack.callback(pop_overlay, torch.Tensor, "__init__", _convert_legacy_tensor)
         stack.enter_context(_mode_class()())
         stack.callback(setattr, _here, "dtype", None)
         _here.dtype = torch.get_default_dtype()

@@ -20,7 +20,7 @@ class WrapCallback(Layer):
         require(catcher, "__call__")
 
         def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            call = self.beneath.__get__(instance, catcher)
+            call = self.wrapped.__get__(instance, catcher)
             if not self.is_active():
                 return call(*args, **kwargs)
             with intercept(args[0]) as result:

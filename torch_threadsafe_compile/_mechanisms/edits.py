@@ -37,7 +37,7 @@ class SetAttribute:
 class Layer(SetAttribute):
     """A wrapper that others may wrap in turn. It must then do no harm once it is undone.
 
-    It finds what it wraps in `beneath`, or in its own `__wrapped__`. `mend` may change both.
+    It finds what it wraps in `wrapped`, or in its own `__wrapped__`. `reinstall` may change both.
     """
 
     _active = False
@@ -45,12 +45,12 @@ class Layer(SetAttribute):
     def __init__(self, owner: object, name: str, wrapper: Any) -> None:
         super().__init__(owner, name, wrapper)
         self.wrapper = self._last_top = wrapper
-        self._look_beneath()
+        self._find_wrapped()
 
-    def _look_beneath(self) -> None:
+    def _find_wrapped(self) -> None:
         self._before = vars(self._owner).get(self._name, _ABSENT)
-        self.beneath = self.wrapper.__wrapped__ = inspect.getattr_static(self._owner, self._name)
-        self._lower = layers(self.beneath, self._name)
+        self.wrapped = self.wrapper.__wrapped__ = inspect.getattr_static(self._owner, self._name)
+        self._lower = layers(self.wrapped, self._name)
 
     def wrapped_functions(self) -> list[FunctionType]:
         """The plain functions of this name that lie beneath."""
@@ -68,12 +68,12 @@ class Layer(SetAttribute):
         super().undo()
         self._active = False
 
-    def mend(self) -> None:
+    def reinstall(self) -> None:
         """A package that wrapped before us takes our layer off with its own. Put it back."""
-        if vars(self._owner).get(self._name) is self._last_top:  # every turn ends with this call
+        if vars(self._owner).get(self._name) is self._last_top:  # called as every trace ends
             return
         if self._is_missing_from(inspect.getattr_static(self._owner, self._name, None)):
-            self._look_beneath()
+            self._find_wrapped()
             self.apply()
         self._last_top = vars(self._owner).get(self._name)
 

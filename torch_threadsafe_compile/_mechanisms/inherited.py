@@ -60,11 +60,11 @@ def _owner() -> _Owner:
 def stash(key: str, value: object) -> None:
     """Put an object in torch's own thread-local state, which a backward pass takes along."""
     _owner().keys.add(key)
-    pay_for_stash(value)
+    incref_tls_object(value)
     sys.modules["torch"]._C._stash_obj_in_tls(key, value)
 
 
-def pay_for_stash(value: object) -> None:
+def incref_tls_object(value: object) -> None:
     """To 2.11, torch takes no reference to what it stashes, yet drops one when the thread ends."""
     if _stash_steals_reference():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

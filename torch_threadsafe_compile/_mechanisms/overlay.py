@@ -114,7 +114,7 @@ class _BareGlobal:
         return issubclass(cls, self._current())
 
 
-def lay_over(owner: Owner, name: str, value: object, *, otherwise: object = _ABSENT) -> None:
+def push_overlay(owner: Owner, name: str, value: object, *, otherwise: object = _ABSENT) -> None:
     """Replace the attribute for this thread. Others get `otherwise` if the owner defines none."""
     with _lock:
         if (overlay := _overlays.get((owner, name))) is None:
@@ -128,8 +128,8 @@ def lay_over(owner: Owner, name: str, value: object, *, otherwise: object = _ABS
         overlay.install()
 
 
-def lift(owner: Owner, name: str, value: object) -> bool:
-    """Take back one `lay_over`. Return False if this thread has made none with that value."""
+def pop_overlay(owner: Owner, name: str, value: object) -> bool:
+    """Take back one `push_overlay`. Return False if this thread has made none with that value."""
     with _lock:
         if (overlay := _overlays.get((owner, name))) is None:
             return False
@@ -151,10 +151,10 @@ def assign(owner: Any, name: str, value: object) -> None:
     mine = vars(_assigned).setdefault("values", {})
     original, previous = mine.pop((owner, name), (getattr(owner, name), _ABSENT))
     with _lock:
-        lift(owner, name, previous)
+        pop_overlay(owner, name, previous)
         if value != original:  # not `is`: a wrapt wrapper is bound anew at each lookup
             mine[owner, name] = original, value
-            lay_over(owner, name, value)
+            push_overlay(owner, name, value)
             if isinstance(owner, ModuleType) and _may_be_read_bare(owner, original):
                 vars(owner)[name] = _BareGlobal(_overlays[owner, name])
 

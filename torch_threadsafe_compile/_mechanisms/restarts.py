@@ -17,7 +17,7 @@ from typing import Any
 from .._patch import Unsupported, require
 from .counters import count_restart, log
 from .edits import Actions
-from .threads import Solitude, single_threaded
+from .threads import SoleThread, single_threaded
 from .wrappers import own_function
 
 # Called as an attempt starts. What it returns is called once, however the attempt ends, and says
@@ -45,10 +45,10 @@ class Suspicions:
     """Tells from the errors of successive attempts whether another thread may have caused them."""
 
     def __init__(self) -> None:
-        self._solitude, self._missing_key = Solitude(), ""
+        self._sole_thread, self._missing_key = SoleThread(), ""
 
     def about(self, error: Exception) -> str | None:
-        if self._solitude.has_lasted():
+        if self._sole_thread.is_still_alone():
             return None
         text = f"{type(error).__name__}: {error}"
         if sign := _SIGN_OF_A_CHANGE.search(text):

@@ -18,7 +18,7 @@ from . import tasks
 from .counters import log
 from .edits import View
 from .tasks import Scope, Task
-from .threads import Solitude, single_threaded
+from .threads import SoleThread, single_threaded
 
 T = TypeVar("T")
 _MOST_JUMPS = 10_000  # a state that is kept for good must not collect them for good
@@ -219,7 +219,7 @@ class Fork:
 
     def __init__(self, read: Callable[..., Any], *args: Any, for_compile: bool) -> None:
         self._scope, self._for_compile = Scope(is_inherited=not for_compile), for_compile
-        self._state, self._solitude = read(*args), Solitude()
+        self._state, self._sole_thread = read(*args), SoleThread()
         save = _forget(id(self._state))
         self._generator = save.generator if save else None
         if self._generator:
@@ -229,7 +229,7 @@ class Fork:
 
     def restore(self, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Of a generator that has no streams, a compile must not rewind other threads' draws.
-        if self._generator or not self._for_compile or self._solitude.has_lasted():
+        if self._generator or not self._for_compile or self._sole_thread.is_still_alone():
             write(self._state, *args, **kwargs)
         self._scope.end()
         if self._generator:

@@ -1,4 +1,4 @@
-"""Blocks that set something which C++ keeps for all threads, and so must take turns.
+"""Blocks that set something which C++ keeps for all threads, and so are serialized.
 
 Threads whose open blocks are equal run together. A block that may not wait opens inside those
 that are in force.
@@ -12,9 +12,9 @@ from typing import Any
 
 from .block_wrapper import MakeBlock
 from .edits import hide_from_dynamo
-from .patient_lock import Hold, PatientLock
+from .fair_lock import FairLock, Hold
+from .global_lock import GLOBAL_LOCK
 from .threads import after_fork, is_autograd_thread
-from .turn import TURNS
 
 mutex = threading.RLock()
 after_fork(lambda: mutex._at_fork_reinit())  # type: ignore[attr-defined]
@@ -33,7 +33,7 @@ class Serialized:
     """The blocks of one piece of state. `mutex` guards `_in_force`."""
 
     def __init__(self, purpose: str) -> None:
-        self._lock, self._here = PatientLock(purpose), threading.local()
+        self._lock, self._here = FairLock(purpose), threading.local()
         self._in_force: list[tuple[Setting, contextlib.AbstractContextManager[Any]]] = []
         hide_from_dynamo(Serialized.open, Serialized.close, with_callees=True)
 
@@ -90,5 +90,5 @@ class Serialized:
 
 
 def may_wait() -> bool:
-    """The holder may need the turn, or this GPU's autograd thread, before it can end its block."""
-    return not (is_autograd_thread() or TURNS.is_mine())
+    """The holder may need the global lock, or this GPU's autograd thread, to end its block."""
+    return not (is_autograd_thread() or GLOBAL_LOCK.is_mine())

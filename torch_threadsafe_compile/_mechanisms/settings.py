@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from . import serialized, tasks
 from .counters import count_collision, log
+from .global_lock import GLOBAL_LOCK
 from .threads import single_threaded
-from .turn import TURNS
 
 _REMEDY = "Set it once, before threads start, or give each setting a process of its own."
 
@@ -44,7 +44,7 @@ def note_assignment(setting: str, before: object, after: object, *, shapes_graph
     if shapes_graphs and before != after:
         _changes[threading.get_ident()] = _Change(next(tasks.ticks), setting, thread)
     # Traces and serialized blocks put back what they set.
-    if TURNS.is_mine() or serialized.mutex._is_owned() or single_threaded():  # type: ignore[attr-defined]
+    if GLOBAL_LOCK.is_mine() or serialized.mutex._is_owned() or single_threaded():  # type: ignore[attr-defined]
         return
     claim = _claims.get(setting)
     if claim and claim.task is task:

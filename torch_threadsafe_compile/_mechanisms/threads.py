@@ -23,7 +23,7 @@ def count_start() -> None:
     _starts += 1
 
 
-class _Census:
+class _UserThreads:
     """The two oldest threads of the user's. While both live, no other thread changes the answer."""
 
     def __init__(self) -> None:
@@ -33,20 +33,20 @@ class _Census:
         self.threads = [(thread.ident, thread) for thread in itertools.islice(users, 2)]
         self.only = self.threads[0][0] if len(self.threads) == 1 else None
 
-    def has_company(self) -> bool:
+    def are_several(self) -> bool:
         return len(self.threads) > 1 and all(_alive.get(i) is thread for i, thread in self.threads)
 
 
 def single_threaded() -> bool:
     """Whether the user's code runs in one thread, or in autograd's threads on its behalf."""
-    global _census
-    census = _census
-    if not census.only or census.starts != _starts or census.size != len(_starting) + len(_alive):
-        if census.has_company():
+    global _user_threads
+    known = _user_threads
+    if not known.only or known.starts != _starts or known.size != len(_starting) + len(_alive):
+        if known.are_several():
             return False
-        census = _census = _Census()
-    return census.only == threading.get_ident() or (
-        census.only is not None and sys.modules["torch"]._C._current_graph_task_id() >= 0
+        known = _user_threads = _UserThreads()
+    return known.only == threading.get_ident() or (
+        known.only is not None and sys.modules["torch"]._C._current_graph_task_id() >= 0
     )
 
 
@@ -90,13 +90,13 @@ def is_stdlib(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
-class Solitude:
+class SoleThread:
     """Tells whether the user's code has had one thread ever since this was made."""
 
     def __init__(self) -> None:
         self._was_alone, self._starts = single_threaded(), _starts
 
-    def has_lasted(self) -> bool:
+    def is_still_alone(self) -> bool:
         return self._was_alone and self._starts == _starts and single_threaded()
 
 
@@ -106,9 +106,9 @@ def after_fork(action: Callable[[], None]) -> None:
 
 
 def _recount() -> None:
-    global _census
-    _census = _Census()
+    global _user_threads
+    _user_threads = _UserThreads()
 
 
-_census = _Census()
+_user_threads = _UserThreads()
 after_fork(_recount)

@@ -56,7 +56,7 @@ from . import (
     triton_autotuner,
 )
 
-# The turns come first, so that a trace which meets the other patches also delays their removal.
+# The global lock comes first, so that a trace which meets other patches also delays their removal.
 # Where two patches wrap one function, the later is the outer.
 PATCHES = (
     compile_turn.PATCH,

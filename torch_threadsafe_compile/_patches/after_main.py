@@ -55,12 +55,12 @@ class _Job(Future[Any]):
                 self.set_exception(error)
 
     def run_in_background(self, workers: threading.Semaphore) -> None:
-        def run_in_turn() -> None:
+        def run_when_free() -> None:
             with workers:
                 self.run()
 
         if _threads_still_start():
-            threading.Thread(target=run_in_turn, name="inductor-job", daemon=True).start()
+            threading.Thread(target=run_when_free, name="inductor-job", daemon=True).start()
 
     def result(self, timeout: float | None = None) -> Any:
         self.run()

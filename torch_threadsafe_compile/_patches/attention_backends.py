@@ -16,8 +16,8 @@ from .._mechanisms import threads
 from .._mechanisms.block import Block
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import Actions, View, hide_from_dynamo
+from .._mechanisms.fair_lock import FairLock
 from .._mechanisms.inherited import Inherited
-from .._mechanisms.patient_lock import PatientLock
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, Unsupported, require
 
@@ -55,7 +55,7 @@ class _Switches:
         self._shared: _Values = {}
         self._loaded: _Values = {}
         self._owners = 0
-        self._in_use = PatientLock("choosing an attention backend")
+        self._in_use = FairLock("choosing an attention backend")
         self._use = Block(lambda: self._in_use.holding(self._key()))
         self._kernels: Any = None
 

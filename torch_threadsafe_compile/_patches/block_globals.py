@@ -14,10 +14,10 @@ from typing import Any
 from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import SetAttribute, WrapFunction
+from .._mechanisms.global_lock import GlobalLockGuard
 from .._mechanisms.inherited import Inherited
-from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.overlay import pop_overlay, push_overlay
 from .._mechanisms.per_thread import per_thread_attributes, per_thread_globals
-from .._mechanisms.turn import Turn
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
@@ -47,11 +47,11 @@ def _plan(torch: Any) -> list[Edit]:
 
 def _backward_patches(torch: Any) -> list[Edit]:
     """Tracers replace autograd's functions with ones that raise outside a trace (from 2.12)."""
-    turn = Turn()
+    global_lock = GlobalLockGuard()
 
     def for_this_thread(name: str, *modules: ModuleType) -> Callable[[MakeBlock], Iterator[None]]:
         def wrapper(make_block: MakeBlock) -> Iterator[None]:
-            with turn:
+            with global_lock:
                 me, shared = threading.get_ident(), getattr(modules[0], name)
                 with make_block():
                     own = getattr(modules[0], name)
@@ -125,11 +125,11 @@ def _plan_onnx(core: ModuleType) -> list[Edit]:
     strategies, jit = sys.modules[f"{package}._capture_strategies"], sys.modules["torch.jit"]
 
     def plain_isinstance(_make_block: MakeBlock) -> Iterator[None]:
-        lay_over(jit, "isinstance", isinstance)
+        push_overlay(jit, "isinstance", isinstance)
         try:
             yield
         finally:
-            lift(jit, "isinstance", isinstance)
+            pop_overlay(jit, "isinstance", isinstance)
 
     return [
         *per_thread_globals(sys.modules[f"{package}._flags"], {"_is_onnx_exporting": False}),
@@ -139,14 +139,14 @@ def _plan_onnx(core: ModuleType) -> list[Edit]:
 
 
 def _plan_torchscript_onnx(utils: ModuleType) -> list[Edit]:
-    """This exporter has more globals in C++, so it takes the turn. Others read only its flag."""
+    """This exporter has more globals in C++, so it takes the global lock. Others read its flag."""
     here = threading.local()
     flag = property(
         lambda _: getattr(here, "exports", False), lambda _, value: setattr(here, "exports", value)
     )
     return [
         SetAttribute(type(require(utils, "GLOBALS")), "_in_onnx_export", flag),
-        WrapFunction(utils, "_export", Turn().around),
+        WrapFunction(utils, "_export", GlobalLockGuard().around),
     ]
 
 

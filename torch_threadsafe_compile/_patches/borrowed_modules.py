@@ -14,15 +14,15 @@ from typing import Any
 from .._mechanisms import module_copies
 from .._mechanisms.code_swap import begin_with
 from .._mechanisms.edits import Layer, WrapFunction, hide_from_dynamo
-from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.global_lock import GLOBAL_LOCK
+from .._mechanisms.overlay import pop_overlay, push_overlay
 from .._mechanisms.threads import module_of, single_threaded
-from .._mechanisms.turn import TURNS
 from .._patch import Edit, Patch, require
 
 
 def _needs_copy(module: object) -> bool:
     # A tracer knows modules by identity, so those that it was given must stay.
-    is_traced_copy = threading.get_ident() in module_copies.in_use and TURNS.is_mine()
+    is_traced_copy = threading.get_ident() in module_copies.in_use and GLOBAL_LOCK.is_mine()
     is_module = isinstance(module, sys.modules["torch"].nn.Module)
     return is_module and not is_traced_copy and not single_threaded()
 
@@ -33,9 +33,9 @@ def _plan_functional_call(torch: ModuleType) -> list[Edit]:
 
     def _functional_call(module: Any, *args: Any, **kwargs: Any) -> Any:  # Dynamo traces this
         if compiler.is_dynamo_compiling() or not layer.is_active() or not _needs_copy(module):
-            return layer.beneath(module, *args, **kwargs)
+            return layer.wrapped(module, *args, **kwargs)
         with module_copies.copy_of(module, keep_changes=True) as copy:
-            return layer.beneath(copy, *args, **kwargs)
+            return layer.wrapped(copy, *args, **kwargs)
 
     layer = Layer(stateless, "_functional_call", _functional_call)
     hide_from_dynamo(_functional_call)
@@ -61,11 +61,11 @@ def _without_reset() -> Iterator[None]:
         if module_of(sys._getframe(1)) != "torch._dynamo.functional_export":
             real_reset()
 
-    lay_over(dynamo, "reset", reset)
+    push_overlay(dynamo, "reset", reset)
     try:
         yield
     finally:
-        lift(dynamo, "reset", reset)
+        pop_overlay(dynamo, "reset", reset)
 
 
 def _export_copy(export: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:

@@ -16,14 +16,14 @@ from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View
 from .._mechanisms.rng_streams import forking
 from .._mechanisms.settings import Changes, report_collision
-from .._mechanisms.threads import Solitude
+from .._mechanisms.threads import SoleThread
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
 
 class _Saved(NamedTuple):
     changes: Changes
-    solitude: Solitude
+    sole_thread: SoleThread
     value: object
 
 
@@ -31,12 +31,14 @@ def _saving(owner: object, getters: list[str], setters: list[str]) -> dict[str, 
     """Stand-ins for the functions with which Dynamo saves and restores settings."""
 
     def getter(name: str) -> Callable[..., _Saved]:
-        return lambda *args: _Saved(Changes(), Solitude(), getattr(owner, name)(*args))
+        return lambda *args: _Saved(Changes(), SoleThread(), getattr(owner, name)(*args))
 
     def setter(name: str) -> Callable[..., None]:
         def restore(*args: Any, **kwargs: Any) -> None:
-            changes, solitude, value = args[-1]
-            if solitude.has_lasted() or (changes.by_this_thread() and not changes.by_another()):
+            changes, sole_thread, value = args[-1]
+            if sole_thread.is_still_alone() or (
+                changes.by_this_thread() and not changes.by_another()
+            ):
                 getattr(owner, name)(*args[:-1], value, **kwargs)
 
         return restore
@@ -74,15 +76,15 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
         """Stands in for the check that the compile has left the settings as it found them."""
 
         def __init__(self) -> None:
-            self._solitude, self._settings = Solitude(), settings_now()
+            self._sole_thread, self._settings = SoleThread(), settings_now()
             self.reason = self._settings.reason
 
         def check(self) -> bool:
-            return self._settings.check() or not self._solitude.has_lasted()
+            return self._settings.check() or not self._sole_thread.is_still_alone()
 
     def watch_settings() -> Callable[[], str | None]:
         """A graph that was traced across a change of settings fits neither old nor new."""
-        changes, solitude, settings = Changes(), Solitude(), settings_now()
+        changes, sole_thread, settings = Changes(), SoleThread(), settings_now()
 
         def what_changed() -> str | None:
             if change := changes.by_another():  # even if it has been put back
@@ -93,7 +95,7 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
                     f"{threading.current_thread().name!r} was compiling.",
                 )
                 return change.setting
-            return None if settings.check() or solitude.has_lasted() else settings.reason()
+            return None if settings.check() or sole_thread.is_still_alone() else settings.reason()
 
         return what_changed
 

@@ -2,7 +2,7 @@
 
 One thread's block compiles every thread's backward, and any compile or `torch.func.grad` switches
 it off for all. Each thread now has its own compiler, which C++ holds only during that thread's
-backward. Such a backward takes the turn, and runs beside no other.
+backward. Such a backward takes the global lock, and runs beside no other.
 """
 
 import sys
@@ -13,10 +13,10 @@ from typing import Any
 
 from .._mechanisms.block import Block
 from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.fair_lock import FairLock
+from .._mechanisms.global_lock import GLOBAL_LOCK, GlobalLockGuard
 from .._mechanisms.per_thread import per_thread_globals
 from .._mechanisms.threads import after_fork
-from .._mechanisms.turn import TURNS, Turn
 from .._patch import Edit, Patch, require
 
 _FLAGS = {
@@ -38,7 +38,7 @@ class _Compilers:
         self._torch_c, self._variable = torch._C, torch.autograd.Variable
         self._set = torch._C._dynamo.compiled_autograd.set_autograd_compiler
         self._here, self._users = threading.local(), 0
-        self._lock, self._turn = PatientLock("compiled autograd"), Turn()
+        self._lock, self._global_lock = FairLock("compiled autograd"), GlobalLockGuard()
         self._real = self._variable._execution_engine
         # Dynamo knows the engine by its type.
         members = {"run_backward": staticmethod(self.run_backward)}
@@ -54,12 +54,12 @@ class _Compilers:
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         is_compiled = self._mine()[0] is not None
-        # No compiled backward runs beside the turn's holder, or beside an enclosing backward.
-        wait = not TURNS.is_mine() and self._torch_c._current_graph_task_id() < 0
+        # No compiled backward runs beside the global lock's holder, or an enclosing backward.
+        wait = not GLOBAL_LOCK.is_mine() and self._torch_c._current_graph_task_id() < 0
         with Block(lambda: self._lock.holding(is_compiled, wait=wait)):
-            if not is_compiled and not TURNS.is_mine():
+            if not is_compiled and not GLOBAL_LOCK.is_mine():
                 return self._real.run_backward(*args, **kwargs)
-            with self._turn:
+            with self._global_lock:
                 self._count(1)  # a compile inside it takes the thread's compiler away
                 prior = self._set(*self._mine())
                 try:
@@ -94,7 +94,7 @@ def _plan(compiled_autograd: ModuleType) -> list[Edit]:
     ]
     hide_from_dynamo(_Compilers.set, with_callees=True)
     hide_from_dynamo(_Compilers.run_backward, _Compilers._mine, _Compilers._count)
-    hide_from_dynamo(PatientLock.is_mine, Block.__init__, with_callees=True)
+    hide_from_dynamo(FairLock.is_mine, Block.__init__, with_callees=True)
     return edits
 
 

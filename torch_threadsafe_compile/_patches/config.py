@@ -16,9 +16,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from .._mechanisms.edits import Actions, Layer, SetAttribute, WrapFunction, hide_from_dynamo
+from .._mechanisms.global_lock import GLOBAL_LOCK
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.threads import callers, module_of
-from .._mechanisms.turn import TURNS
 from .._patch import Edit, Patch, require
 
 _OPENERS, _CLOSERS = {"__enter__", "change"}, {"__exit__", "revert"}
@@ -49,7 +49,7 @@ def _kind_of_write() -> str:
             if function == "_set_raw_values":  # from 2.15, a scope that returns its own undoing
                 return "opens"
             # `torch.use_deterministic_algorithms` and the like assign on the user's behalf.
-            return "torch's" if module.startswith("torch.") or TURNS.is_mine() else "lasting"
+            return "torch's" if module.startswith("torch.") or GLOBAL_LOCK.is_mine() else "lasting"
         if (function := frame.f_code.co_name) in _OPENERS | _CLOSERS:
             return "opens" if function in _OPENERS else "closes"
         if function == "__getattr__":  # a copy of a mutable default, for the user to add to
@@ -195,7 +195,7 @@ def _plan_per_thread(config_module: ModuleType, unset: object) -> list[Edit]:
 
     def one_for_each_call(patch: Any) -> Any:
         """A patch that decorates a function keeps the old values of one call at a time."""
-        patch = recreate.beneath.__get__(patch)()
+        patch = recreate.wrapped.__get__(patch)()
         config = inspect.getclosurevars(type(patch).__enter__).nonlocals.get("config")
         return config.patch(patch.changes) if isinstance(config, ModuleType) else patch
 

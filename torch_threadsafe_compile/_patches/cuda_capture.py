@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from .._mechanisms import patient_lock
+from .._mechanisms import fair_lock
 from .._mechanisms.counters import waiting
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch, require, require_gpu_build
@@ -60,8 +60,8 @@ class _Gate:
         if not others():
             return
         with waiting("capturing a CUDA graph", others()):
-            if not self._changed.wait_for(lambda: not others(), patient_lock.LONG_WAIT_SECONDS):
-                patient_lock.report_long_wait("capturing a CUDA graph", others())
+            if not self._changed.wait_for(lambda: not others(), fair_lock.LONG_WAIT_SECONDS):
+                fair_lock.report_long_wait("capturing a CUDA graph", others())
                 self._changed.wait_for(lambda: not others())
 
 

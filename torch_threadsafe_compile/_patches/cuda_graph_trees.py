@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import Actions, SetAttribute, WrapFunction, hide_from_dynamo
-from .._mechanisms.inherited import Inherited, pay_for_stash, stash
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.fair_lock import FairLock
+from .._mechanisms.inherited import Inherited, incref_tls_object, stash
 from .._mechanisms.wrappers import rebound
 from .._patch import Edit, Patch, require
 
@@ -47,7 +47,7 @@ class _Lease:
         self.trees = _Trees() if made_by_torch else _take_idle() or _Trees()
         vars(self.trees).update(made_by_torch)
         for stashed_by_torch in made_by_torch.values():
-            pay_for_stash(stashed_by_torch)
+            incref_tls_object(stashed_by_torch)
         for name in _TORCHS_NAMES:
             stash(name, getattr(self.trees, name))
 
@@ -160,7 +160,7 @@ def _plan(trees: ModuleType) -> list[Edit]:
         WrapFunction(manager, "set_to_running_backward", mark_own_backward),
     ]
     if "graph_capture_lock" not in vars(trees):  # from 2.13 torch has one
-        recording = PatientLock("recording CUDA graphs")
+        recording = FairLock("recording CUDA graphs")
         names = ("__init__", "run_eager", "record_function")
         edits += [WrapFunction(manager, name, recording.around) for name in names]
     return edits

@@ -11,18 +11,18 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.overlay import pop_overlay, push_overlay
 from .._patch import Edit, Patch
 
 
 @contextlib.contextmanager
 def _in_this_thread(name: str, stub: object) -> Iterator[object]:
     cuda = sys.modules["torch.cuda"]
-    lay_over(cuda, name, stub)
+    push_overlay(cuda, name, stub)
     try:
         yield stub
     finally:
-        lift(cuda, name, stub)
+        pop_overlay(cuda, name, stub)
 
 
 def _patch(mock_patch: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:

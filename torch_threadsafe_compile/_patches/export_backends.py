@@ -1,6 +1,6 @@
 """cuDNN, mkldnn and NNPACK, which an export switches off for all threads (every release).
 
-Beside a `flags` block of the user's they stay off for good, so the two now take turns. Another
+Beside a `flags` block of the user's they stay off for good, so the two are serialized. Another
 thread's convolution meanwhile gets another kernel, which we cannot prevent, and report once.
 """
 

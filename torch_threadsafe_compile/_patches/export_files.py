@@ -7,7 +7,7 @@ Overlapping saves raise "Refusing to stomp on existing FakeTensor reducer", and 
 from types import ModuleType
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.patient_lock import PlainLock
+from .._mechanisms.fair_lock import PlainLock
 from .._patch import Edit, Patch, require
 
 

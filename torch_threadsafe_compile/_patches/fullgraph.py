@@ -86,7 +86,7 @@ class _CacheHits:
 def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
     in_c = sys.modules["torch"]._C._dynamo.eval_frame
     require(eval_frame, "set_fullgraph_compiled_frame_count")
-    hits = _CacheHits(lambda hook: hook_setter.beneath(hook))
+    hits = _CacheHits(lambda hook: hook_setter.wrapped(hook))
     hook_setter: Layer = WrapFunction(in_c, "set_guard_complete_hook", hits.set_other)
 
     def set_count(count: int) -> Any:
@@ -101,13 +101,13 @@ def _plan_counter(eval_frame: ModuleType) -> list[Edit]:
             if not hits.installed:
                 if single_threaded() or not layer.is_active():
                     call.compiled_frames = _IN_C
-                    return layer.beneath(count)
+                    return layer.wrapped(count)
                 hits.install()
             call.compiled_frames = count
             return _OFF
         elif before != _IN_C:
             return before  # a nested call leaves the count alone
-        return layer.beneath(count)
+        return layer.wrapped(count)
 
     layer = Layer(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
     hide_from_dynamo(set_count, with_callees=True)
@@ -123,28 +123,28 @@ def _plan_override(eval_frame: ModuleType) -> list[Edit]:
     require(eval_frame, "set_eval_frame_override")
     modes = require(eval_frame, "_EvalFrameOverride")
 
-    none, skip, had_company = modes.NONE, modes.SKIP, False
+    none, skip, met_others = modes.NONE, modes.SKIP, False
 
     def set_override(mode: Any) -> Any:
-        nonlocal had_company
+        nonlocal met_others
         call = _here.call
         before = call.compiled_frames
         if mode is none or (mode is not skip and mode == none):  # to compare them is slow
             call.compiled_frames = _OFF
         elif before == _OFF:
-            if had_company or (had_company := not single_threaded() and layer.is_active()):
+            if met_others or (met_others := not single_threaded() and layer.is_active()):
                 call.compiled_frames = 1
                 return none
             call.compiled_frames = _IN_C
-        return skip if before > 0 else layer.beneath(mode)
+        return skip if before > 0 else layer.wrapped(mode)
 
-    def forget_company() -> None:
-        nonlocal had_company
-        had_company = False
+    def forget_others() -> None:
+        nonlocal met_others
+        met_others = False
 
     layer = Layer(eval_frame, "set_eval_frame_override", set_override)
     hide_from_dynamo(set_override, with_callees=True)
-    return [Actions(lambda: None, forget_company), layer]
+    return [Actions(lambda: None, forget_others), layer]
 
 
 def _plan_quicker_setting(config: Any) -> list[Edit]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction
-from .._mechanisms.overlay import Overlay, lay_over, lift
+from .._mechanisms.overlay import Overlay, pop_overlay, push_overlay
 from .._mechanisms.wrappers import own_function, rebound
 from .._patch import Edit, Patch, Unsupported, require
 
@@ -33,7 +33,7 @@ def _dry_run(original: Callable[[], None], fx_patch: Any) -> None:
 def _patch(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
     if owner := _owner(fx_patch):
         _dry_run(original, fx_patch)
-        lay_over(owner, fx_patch.fn_name, fx_patch.new_fn)
+        push_overlay(owner, fx_patch.fn_name, fx_patch.new_fn)
     else:
         original()
 
@@ -41,7 +41,7 @@ def _patch(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any
 def _revert(original: Callable[[], None], fx_patch: Any, _args: Any, _kwargs: Any) -> None:
     owner, name, wrapper = _owner(fx_patch), fx_patch.fn_name, fx_patch.new_fn
     # A wrapper that is in force without an overlay was made before enable(), for all threads.
-    if owner and (lift(owner, name, wrapper) or getattr(owner, name) is not wrapper):
+    if owner and (pop_overlay(owner, name, wrapper) or getattr(owner, name) is not wrapper):
         _dry_run(original, fx_patch)
     else:
         original()

@@ -43,7 +43,7 @@ def _plan_wrappers(symbolic_trace: ModuleType) -> list[Edit]:
     edits: list[Edit] = [WrapFunction(require(symbolic_trace, "Tracer"), "trace", trace)]
     for name in {"is_fx_symbolic_tracing", "is_fx_tracing"} & vars(symbolic_trace).keys():
         edits.append(layer := WrapFunction(symbolic_trace, name, read))
-        edits += [_Refill(cell, layer.wrapper) for cell in _cells_of_compiled(layer.beneath)]
+        edits += [_Refill(cell, layer.wrapper) for cell in _cells_of_compiled(layer.wrapped)]
     return edits
 
 

@@ -17,7 +17,7 @@ from .._mechanisms import tasks
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import Actions, SetAttribute, View, WrapFunction, hide_from_dynamo
 from .._mechanisms.exits import after_atexit
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.fair_lock import FairLock
 from .._mechanisms.rng_streams import DefaultGenerator, Fork, forking
 from .._mechanisms.threads import after_fork, single_threaded
 from .._mechanisms.wrappers import own_function
@@ -196,7 +196,7 @@ class _EarlySeeds:
             ]
             self._seeds = {}
             for (owner, kind), call in [*earlier, ((task, tuple(kwargs)), seed)]:
-                self._seeds.pop(key := (self._heir(owner), kind), None)
+                self._seeds.pop(key := (self._living_ancestor(owner), kind), None)
                 self._seeds[key] = call
         lazy_call(self._run_all, seed=True)
         return lazy_call(self._run_all, seed_all=True)
@@ -208,9 +208,9 @@ class _EarlySeeds:
             self._run(task, seed)
 
     def _run(self, task: tasks.Task, seed: Callable[[], None]) -> None:
-        tasks.run_as(self._heir(task), seed)
+        tasks.run_as(self._living_ancestor(task), seed)
 
-    def _heir(self, task: tasks.Task) -> tasks.Task:
+    def _living_ancestor(self, task: tasks.Task) -> tasks.Task:
         return next(heir.worker for heir in task.lineage() if not heir.worker.has_ended)
 
 
@@ -246,7 +246,7 @@ def _plan(torch: ModuleType) -> list[Edit]:
 
 def _one_forward_at_a_time(wrap: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
     """On a GPU, a compiled function has generators of its own for its checkpointed operators."""
-    (forward, *rest), lock = args, PatientLock("a compiled checkpoint")
+    (forward, *rest), lock = args, FairLock("a compiled checkpoint")
     if not kwargs["runtime_metadata"].num_graphsafe_rng_states:
         return wrap(*args, **kwargs)
 

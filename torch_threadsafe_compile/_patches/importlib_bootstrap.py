@@ -12,12 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
-from .._mechanisms.patient_lock import PatientLock
+from .._mechanisms.fair_lock import FairLock
 from .._patch import Edit, Patch
 
 
 def _plan(_torch: ModuleType) -> list[Edit]:
-    lock = PatientLock("importing torch's modules")
+    lock = FairLock("importing torch's modules")
 
     def find_and_load(original: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
         name = args[0]

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from .._mechanisms.edits import WrapFunction
-from .._mechanisms.patient_lock import PlainLock
+from .._mechanisms.fair_lock import PlainLock
 from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
 

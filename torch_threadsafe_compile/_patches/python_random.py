@@ -18,7 +18,7 @@ from .._mechanisms import threads
 from .._mechanisms.code_swap import rebind_globals, uses_global
 from .._mechanisms.dynamo_callback import WrapCallback
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
-from .._mechanisms.overlay import lay_over, lift
+from .._mechanisms.overlay import pop_overlay, push_overlay
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
 
@@ -70,8 +70,8 @@ def _drawing_from_copy(run: Callable[..., Any], _self: object, args: Any, kwargs
         undo.callback(setattr, _copy, "is_laid_over", False)
         _copy.is_laid_over = True
         for name, stand_in in _STAND_INS.items():
-            lay_over(random, name, stand_in)
-            undo.callback(lift, random, name, stand_in)
+            push_overlay(random, name, stand_in)
+            undo.callback(pop_overlay, random, name, stand_in)
         return run(*args, **kwargs)
 
 
@@ -121,16 +121,16 @@ threads.after_fork(_SETSTATE.forget_threads)
 
 @contextlib.contextmanager
 def _without_restore(_frame: object) -> Iterator[None]:
-    solitude = threads.Solitude()
+    sole_thread = threads.SoleThread()
     try:
         yield
     finally:
-        if not solitude.has_lasted():
+        if not sole_thread.is_still_alone():
             _SETSTATE.swallow_next()
 
 
-def _restore_if_alone(saved: tuple[threads.Solitude, Any]) -> None:
-    if saved[0].has_lasted():
+def _restore_if_alone(saved: tuple[threads.SoleThread, Any]) -> None:
+    if saved[0].is_still_alone():
         random.setstate(saved[1])
 
 
@@ -154,7 +154,9 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
     if not uses_global(restore, "random"):
         return [*edits, WrapCallback(convert_frame, _without_restore)]
     view = View(
-        random, getstate=lambda: (threads.Solitude(), random.getstate()), setstate=_restore_if_alone
+        random,
+        getstate=lambda: (threads.SoleThread(), random.getstate()),
+        setstate=_restore_if_alone,
     )
     return [*edits, rebind_globals(restore, random=view)]
 

@@ -1,7 +1,7 @@
 """Blocks whose state C++ keeps for all threads, or that patch a class (every release).
 
 Overlapping blocks get each other's settings, and restore them out of order, so that cuDNN stays off
-or anomaly mode on for good. They now take turns. A thread outside any block still sees the setting.
+or anomaly mode on for good. They are now serialized. A thread outside any block still sees them.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ from .._mechanisms.block import Block
 from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
-from .._mechanisms.patient_lock import Hold, PatientLock
+from .._mechanisms.fair_lock import FairLock, Hold
+from .._mechanisms.global_lock import GlobalLockGuard
 from .._mechanisms.serialized import Serialized, Setting, may_wait, mutex
-from .._mechanisms.turn import Turn
 from .._mechanisms.wrappers import callers_of, own_function
 from .._patch import Edit, Patch, require
 
@@ -147,12 +147,15 @@ def _plan(torch: Any) -> list[Edit]:
         edits.append(WrapBlock(module, name, blocks.around))
     # It replaces `Module.__call__`, as a trace does.
     quantization = sys.modules["torch.ao.quantization.utils"]
-    return [*edits, WrapFunction(quantization, "get_fqn_to_example_inputs", Turn().around)]
+    return [
+        *edits,
+        WrapFunction(quantization, "get_fqn_to_example_inputs", GlobalLockGuard().around),
+    ]
 
 
 def _plan_profiler(profiler: ModuleType) -> list[Edit]:
     """Kineto has one session for the process. A second one cancels the first, or crashes."""
-    lock = PatientLock("profiling")
+    lock = FairLock("profiling")
 
     def prepare(prepare: Callable[..., Any], profile: Any, args: Any, kwargs: Any) -> Any:
         hold = vars(profile).setdefault("_hold", Hold())
@@ -180,14 +183,14 @@ def _plan_profiler(profiler: ModuleType) -> list[Edit]:
 
 def _plan_cache_folder(utils: ModuleType) -> list[Edit]:
     """The folder is set through the environment, and must not change or go under a compile."""
-    lock, turn = PatientLock("Inductor's cache folder"), Turn()
+    lock, global_lock = FairLock("Inductor's cache folder"), GlobalLockGuard()
 
     def between_compiles(make: MakeBlock) -> Iterator[None]:
         with Block(lambda: lock.holding(wait=may_wait())), contextlib.ExitStack() as stack:
             ending = stack.enter_context(contextlib.ExitStack())
-            with turn:
+            with global_lock:
                 stack.enter_context(make())
-            stack.callback(ending.enter_context, turn)
+            stack.callback(ending.enter_context, global_lock)
             yield
 
     folders = sys.modules["torch._inductor.runtime.cache_dir_utils"]

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from .._mechanisms.edits import WrapFunction
 from .._mechanisms.restarts import refresh_cells, watching
-from .._mechanisms.threads import Solitude, is_within
+from .._mechanisms.threads import SoleThread, is_within
 from .._patch import Edit, Patch, require
 
 # A subclass may override `__iter__`, and Dynamo goes by the base class.
@@ -27,7 +27,7 @@ _SCALARS = (bool, int, float, str)
 _DYNAMOS_GLOBAL = re.compile(r"G\['__(?!import_)")  # it removes them when a trace ends early
 
 
-class _Sight(NamedTuple):
+class _Snapshot(NamedTuple):
     """A value, with a copy of what can change in it in place."""
 
     value: Any
@@ -35,7 +35,7 @@ class _Sight(NamedTuple):
     state: Any
 
 
-def _look_at(value: Any) -> _Sight:
+def _look_at(value: Any) -> _Snapshot:
     kind, torch = type(value), sys.modules["torch"]
     state: object = None
     if issubclass(kind, _ORDERED):
@@ -49,7 +49,7 @@ def _look_at(value: Any) -> _Sight:
     elif issubclass(kind, torch.Tensor):
         with torch._C.DisableTorchFunction():
             state = value.dtype, value.device, value.requires_grad
-    return _Sight(value, kind, state)
+    return _Snapshot(value, kind, state)
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -58,37 +58,37 @@ def _equal(one: Any, other: Any) -> bool:
     return False
 
 
-def _same_object(then: _Sight, now: _Sight) -> bool:
+def _same_object(then: _Snapshot, now: _Snapshot) -> bool:
     return then.value is now.value
 
 
-def _same_type(then: _Sight, now: _Sight) -> bool:
+def _same_type(then: _Snapshot, now: _Snapshot) -> bool:
     return then.kind is now.kind
 
 
-def _same_state(then: _Sight, now: _Sight) -> bool:
+def _same_state(then: _Snapshot, now: _Snapshot) -> bool:
     return then.kind is now.kind and _equal(then.state, now.state)
 
 
-def _same_value(then: _Sight, now: _Sight) -> bool:
+def _same_value(then: _Snapshot, now: _Snapshot) -> bool:
     return _same_state(then, now) and _equal(then.value, now.value)
 
 
-def _same_code(then: _Sight, now: _Sight) -> bool:
+def _same_code(then: _Snapshot, now: _Snapshot) -> bool:
     return then.state is now.state if then.kind is types.FunctionType else then.value is now.value
 
 
-def _same_length(then: _Sight, now: _Sight) -> bool:
+def _same_length(then: _Snapshot, now: _Snapshot) -> bool:
     return then.kind is now.kind and len(then.state or ()) == len(now.state or ())
 
 
-def _same_keys(then: _Sight, now: _Sight) -> bool:
+def _same_keys(then: _Snapshot, now: _Snapshot) -> bool:
     return _same_state(then, now) or _equal(_users_keys(then), _users_keys(now))
 
 
-def _users_keys(sight: _Sight) -> list[object]:
+def _users_keys(snapshot: _Snapshot) -> list[object]:
     """The backend's imports add classes of torch's to registries, such as pytree's."""
-    keys = sight.state or ()
+    keys = snapshot.state or ()
     return [k for k in keys if not (isinstance(k, type) and is_within(k.__module__, ("torch",)))]
 
 
@@ -114,38 +114,40 @@ class _Trace:
     """What one trace has read, by the expression that reaches it, such as `L['self'].training`."""
 
     def __init__(self) -> None:
-        self.sights: dict[str, list[_Sight]] = {}
+        self.snapshots: dict[str, list[_Snapshot]] = {}
         self.has_attribute: dict[tuple[str, str], bool] = {}
         self.guards: list[Any] = []
         self.scope: dict[str, Any] = {}
         self.is_guarded = False
 
-    def note(self, name: str, value: object) -> _Sight | None:
-        sights = self.sights.setdefault(name, [])
-        if sights and sights[-1].value is value:
+    def note(self, name: str, value: object) -> _Snapshot | None:
+        snapshots = self.snapshots.setdefault(name, [])
+        if snapshots and snapshots[-1].value is value:
             return None
-        sights.append(_look_at(value))
-        return sights[-1]
+        snapshots.append(_look_at(value))
+        return snapshots[-1]
 
     def note_guard(self, guard: Any) -> None:
         """Dynamo also guards values that it reads without making a variable of them."""
         self.guards.append(guard)
         kind, source, attribute = _parts_of(guard)
         with contextlib.suppress(Exception):  # it cannot be reached before the guards are built
-            if (name := _name_of(source)) not in self.sights and (
+            if (name := _name_of(source)) not in self.snapshots and (
                 attribute or kind in _COMPARISONS
             ):
                 self.note(name, self.read(source))
             if attribute:
-                found = hasattr(self.sights[name][-1].value, attribute)
+                found = hasattr(self.snapshots[name][-1].value, attribute)
                 self.has_attribute.setdefault((name, attribute), found)
 
     def forget(self, changed: object) -> None:
         """Dynamo itself has changed this object, or what it holds."""
-        roots = [name for name, sights in self.sights.items() if sights[-1].value is changed]
-        for name in [name for name in self.sights if any(root in name for root in roots)]:
-            del self.sights[name]
-        self.has_attribute = {k: v for k, v in self.has_attribute.items() if k[0] in self.sights}
+        roots = [
+            name for name, snapshots in self.snapshots.items() if snapshots[-1].value is changed
+        ]
+        for name in [name for name in self.snapshots if any(root in name for root in roots)]:
+            del self.snapshots[name]
+        self.has_attribute = {k: v for k, v in self.has_attribute.items() if k[0] in self.snapshots}
 
     def read(self, source: Any) -> Any:
         helpers = sys.modules["torch._dynamo.guards"]._get_closure_vars()
@@ -154,7 +156,7 @@ class _Trace:
 
     def change_under(self, guard: Any, read: Callable[[Any], Any]) -> str | None:
         kind, source, attribute = _parts_of(guard)
-        if (name := _name_of(source)) not in self.sights:
+        if (name := _name_of(source)) not in self.snapshots:
             return None
         try:
             value = read(source)
@@ -165,7 +167,9 @@ class _Trace:
         # Inductor's freezing may itself put these in the place of parameters.
         if (same := _COMPARISONS.get(kind)) and type(value).__name__ != "ErasedTensor":
             now = _look_at(value)
-            return None if all(same(then, now) for then in self.sights[name]) else f"{name} changed"
+            return (
+                None if all(same(then, now) for then in self.snapshots[name]) else f"{name} changed"
+            )
         return None
 
 
@@ -192,14 +196,14 @@ class _Attempt:
     """One attempt at a frame. Dynamo may trace the frame several times in it."""
 
     def __init__(self) -> None:
-        self.solitude = Solitude()
+        self.sole_thread = SoleThread()
         self.traces: dict[object, _Trace] = collections.defaultdict(_Trace)  # by tracing context
         self.change: str | None = None
         self._outer, _current.attempt = _current.attempt, self
 
     def end(self) -> str | None:
         _current.attempt = self._outer
-        if self.change or self.solitude.has_lasted() or not self.traces:
+        if self.change or self.sole_thread.is_still_alone() or not self.traces:
             return self.change
         if any(trace.is_guarded for trace in self.traces.values()):
             return None
@@ -222,7 +226,7 @@ def _trace() -> _Trace | None:
 
 def _on_frame(compile_frame: Callable[..., Any], _self: None, args: Any, kwargs: Any) -> Any:
     def refresh() -> None:
-        if _current.attempt and not _current.attempt.solitude.has_lasted() and len(args) > 4:
+        if _current.attempt and not _current.attempt.sole_thread.is_still_alone() and len(args) > 4:
             code, _globals, locals_, _builtins, closure, *_ = args
             refresh_cells(code, locals_, closure)
 
@@ -242,7 +246,7 @@ def _on_variable(build: Callable[..., Any], builder: Any, args: Any, kwargs: Any
     variable = build(*args, **kwargs)
     # Dynamo went through the value somewhere between our two looks.
     if before and before.state is not None and not _same_state(before, now := _look_at(before[0])):
-        trace.sights.setdefault(name, []).append(now)
+        trace.snapshots.setdefault(name, []).append(now)
     return variable
 
 
@@ -254,7 +258,11 @@ def _on_lazy_variable(init: Callable[..., None], cache: Any, args: Any, kwargs: 
 
 
 def _on_new_guard(add: Callable[..., None], _guards: object, args: Any, kwargs: Any) -> None:
-    if _current.attempt and not _current.attempt.solitude.has_lasted() and (trace := _trace()):
+    if (
+        _current.attempt
+        and not _current.attempt.sole_thread.is_still_alone()
+        and (trace := _trace())
+    ):
         trace.note_guard(args[0])
     add(*args, **kwargs | {"skip": kwargs.get("skip", 0) + 1})  # for the guard's stack
 
@@ -262,7 +270,7 @@ def _on_new_guard(add: Callable[..., None], _guards: object, args: Any, kwargs: 
 def _on_build(create: Callable[..., Any], guard: Any, args: Any, kwargs: Any) -> Any:
     attempt, (builder,) = _current.attempt, args
     trace = _trace_of(builder.check_fn_manager.output_graph)
-    if not (attempt and trace) or attempt.solitude.has_lasted():
+    if not (attempt and trace) or attempt.sole_thread.is_still_alone():
         return create(*args, **kwargs)
 
     def fetch(source: Any) -> Any:

@@ -1,7 +1,7 @@
 """Who starts threads and pool tasks, and when they end, which other patches need to know.
 
 A seed belongs to the thread or task that set it, and reaches those that it starts. Threads that
-torch starts for itself must not count as company.
+torch starts for itself are not the user's.
 """
 
 import functools

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._mechanisms import patient_lock
+from ..._mechanisms import fair_lock
 from ..interleaving import PATIENCE, Gate, beside, spawn
 from . import race
 from .support import (
@@ -48,7 +48,7 @@ def eager_module_beside_a_trace() -> None:
 
 @race("fx_current_patcher", _NOT_A_SUBMODULE, masked_by=FX_ERROR)
 def compile_in_a_worker_of_traced_code() -> None:
-    patient_lock.STALL_SECONDS = 0.05
+    fair_lock.STALL_SECONDS = 0.05
 
     def work() -> Any:
         compile_cold()
@@ -65,7 +65,7 @@ def warm_use_of_math_beside_a_trace() -> None:
     forbid_waiting()
     assert torch.equal(while_parked(traced_modules, lambda: compiled(X)), X * 2)
     assert (len(backend.compiles), len(backend.runs)) == (1, 2), "a warm call failed its guards"
-    assert type(math) is type(patient_lock)
+    assert type(math) is type(fair_lock)
 
 
 def annotations(module: torch.fx.GraphModule) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._mechanisms.edits import hide_from_dynamo
-from ..._mechanisms.patient_lock import Hold, PatientLock
+from ..._mechanisms.fair_lock import FairLock, Hold
 from ..._patches import cuda_capture
 from ..interleaving import PATIENCE, Gate, beside, spawn_parked, spawn_until
 from . import Requirement
@@ -115,7 +115,7 @@ def first_in_first_out(first: Callable[[Pause], T], second: Callable[[Pause], U]
 
 
 def overlap_at(owner: object, name: str, work: Callable[[], T]) -> tuple[T, T]:
-    """Overlap two calls of `work` at a function of torch's that lies outside any other turn."""
+    """Overlap two calls of `work` at a function of torch's that lies outside the global lock."""
     here, function = threading.local(), getattr(owner, name)
 
     def pause_first(*args: Any, **kwargs: Any) -> Any:
@@ -133,7 +133,7 @@ def overlap_at(owner: object, name: str, work: Callable[[], T]) -> tuple[T, T]:
 
 
 def count_waiting_as_reached(gate: Gate) -> None:
-    """A thread that must wait for its turn has come as far as it can."""
+    """A thread that must wait for a lock has come as far as it can."""
     on_waiting(gate.reached.set)
 
 
@@ -146,9 +146,9 @@ def forbid_waiting() -> None:
 
 def on_waiting(action: Pause) -> None:
     """From now on, call `action` in any thread that is about to wait for our locks or Dynamo's."""
-    wait_for_lock, wait_for_device = PatientLock._wait, cuda_capture._Gate._wait
+    wait_for_lock, wait_for_device = FairLock._wait, cuda_capture._Gate._wait
 
-    def before_lock(lock: PatientLock, hold: Hold) -> None:
+    def before_lock(lock: FairLock, hold: Hold) -> None:
         action()
         wait_for_lock(lock, hold)
 
@@ -157,7 +157,7 @@ def on_waiting(action: Pause) -> None:
             action()
         wait_for_device(gate, others)
 
-    PatientLock._wait = before_lock  # type: ignore[method-assign, assignment]
+    FairLock._wait = before_lock  # type: ignore[method-assign, assignment]
     cuda_capture._Gate._wait = before_device  # type: ignore[method-assign, assignment]
     convert_frame: Any = sys.modules.get("torch._dynamo.convert_frame")
     if isinstance(lock := getattr(convert_frame, "compile_lock", None), _STOCK_LOCKS):

@@ -42,7 +42,7 @@ class Call:
         self.future = spawn(run)
 
     def join(self) -> None:
-        """A thread that is still ending would count as company in the next run."""
+        """A thread that is still ending would count as another thread in the next run."""
         if self.thread and self.future.done():
             self.thread.join()
 

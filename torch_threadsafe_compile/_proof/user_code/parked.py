@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..._mechanisms.global_lock import GLOBAL_LOCK
 from ..._mechanisms.stacks import innermost_frames
 from ..._mechanisms.threads import module_of
-from ..._mechanisms.turn import TURNS
 from ..interleaving import PATIENCE
 from ..races.support import Pause, Pausing, compile_cold, traced_modules
 from .calls import Call
@@ -50,7 +50,7 @@ def wait_while_it_can_run(call: Call, parked_in: str, seconds: float) -> None:
     """
     deadline = time.monotonic() + min(seconds, PATIENCE / 2)
     while not concurrent.futures.wait([call.future], 0.005).done:
-        if TURNS._waiters or time.monotonic() > deadline:
+        if GLOBAL_LOCK._waiters or time.monotonic() > deadline:
             return
         if parked_in == COMPILE and _someone_is_at_dynamos_lock():
             return

@@ -1,9 +1,8 @@
-"""Traces and compiles take turns; work that does neither never waits here.
+"""One global lock serializes tracing and compilation. Work that does neither never waits here.
 
-Tracers share too much state for each piece to be made per thread, so only one runs at a time.
-The thread whose turn it is also runs backward passes itself instead of handing them to autograd's
-device threads. One of those may be waiting for the turn, to compile another thread's backward,
-and the two would then wait for each other forever.
+Tracers share too much state for each piece to be made per thread. The lock's holder also runs
+backward passes itself instead of handing them to autograd's device threads. One of those may be
+waiting for the lock, to compile another thread's backward, and the two would then deadlock.
 """
 
 import sys
@@ -12,14 +11,14 @@ from typing import Any
 
 from .block import Block, Steps
 from .edits import hide_from_dynamo
-from .patient_lock import Hold, PatientLock
+from .fair_lock import FairLock, Hold
 
 
 class _HoldToCompile(Hold):
     pass
 
 
-class _Turns(PatientLock):
+class _GlobalLock(FairLock):
     _looks_at_a_cycle = 4
 
     def __init__(self) -> None:
@@ -39,23 +38,26 @@ class _Turns(PatientLock):
         return False
 
 
-TURNS = _Turns()
+GLOBAL_LOCK = _GlobalLock()
 
 
-class Turn(Block):
-    """Context manager for one turn. An instance may be shared by threads, and may nest."""
+class GlobalLockGuard(Block):
+    """Context manager that holds the lock. An instance may be shared by threads, and may nest."""
 
     def __init__(self, *, to_compile: bool = False) -> None:
         super().__init__(self._take)
         self._new_hold = _HoldToCompile if to_compile else Hold
         self._torch_c = sys.modules["torch"]._C
-        hide_from_dynamo(Turn._take, Turn._give_back, with_callees=True)
+        hide_from_dynamo(GlobalLockGuard._take, GlobalLockGuard._give_back, with_callees=True)
 
     def _take(self) -> Steps:
         hold, multithreading = self._new_hold(), self._torch_c._is_multithreading_enabled()
         try:
             # The holder may be waiting for Dynamo's lock, so its owner must not wait in return.
-            TURNS.acquire(hold, wait=TURNS.dynamo_lock is None or not TURNS.dynamo_lock._is_owned())
+            GLOBAL_LOCK.acquire(
+                hold,
+                wait=GLOBAL_LOCK.dynamo_lock is None or not GLOBAL_LOCK.dynamo_lock._is_owned(),
+            )
             self._torch_c._set_multithreading_enabled(False)
             yield
         finally:
@@ -67,5 +69,5 @@ class Turn(Block):
 
     def _give_back(self, hold: Hold, multithreading: bool) -> None:
         self._torch_c._set_multithreading_enabled(multithreading)
-        if TURNS.release(hold):
-            TURNS.on_idle()
+        if GLOBAL_LOCK.release(hold):
+            GLOBAL_LOCK.on_idle()

@@ -15,10 +15,10 @@ import torch.export._trace
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until
-from torch_threadsafe_compile._mechanisms import patient_lock
+from torch_threadsafe_compile._mechanisms import fair_lock
 from torch_threadsafe_compile._mechanisms.block import Block
-from torch_threadsafe_compile._mechanisms.patient_lock import Hold, PatientLock
-from torch_threadsafe_compile._mechanisms.turn import Turn
+from torch_threadsafe_compile._mechanisms.fair_lock import FairLock, Hold
+from torch_threadsafe_compile._mechanisms.global_lock import GlobalLockGuard
 from torch_threadsafe_compile._proof.races.support import (
     Counting,
     Pausing,
@@ -52,7 +52,7 @@ def test_only_the_turn_runs_without_autograd_threads():
 @fresh
 def test_traced_code_may_wait_for_a_worker_that_traces():
     library.enable()
-    patient_lock.STALL_SECONDS = 0.05
+    fair_lock.STALL_SECONDS = 0.05
     log = library_log()
     inner = []
 
@@ -69,7 +69,7 @@ def test_traced_code_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_forked_child_does_not_wait_for_its_parents_trace():
     library.enable()
-    patient_lock.STALL_SECONDS = PATIENCE * 10
+    fair_lock.STALL_SECONDS = PATIENCE * 10
     gate = Gate()
 
     def trace_in_a_child():
@@ -85,7 +85,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_trace():
 @fresh
 def test_a_forked_child_does_not_wait_for_its_parents_compile():
     library.enable()
-    patient_lock.STALL_SECONDS = PATIENCE * 10
+    fair_lock.STALL_SECONDS = PATIENCE * 10
 
     def compile_in_a_child():
         if (child := os.fork()) == 0:
@@ -102,7 +102,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_compile():
 @fresh
 def test_a_backend_may_wait_for_a_worker_that_traces():
     library.enable()
-    patient_lock.STALL_SECONDS, inner = 0.05, []
+    fair_lock.STALL_SECONDS, inner = 0.05, []
     result = compile_cold(lambda: inner.append(spawn(traced_modules).result(PATIENCE)))
     assert torch.equal(result, X + 1)
     assert inner == [["first", "second"]]
@@ -111,10 +111,10 @@ def test_a_backend_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_long_wait_logs_the_holders_stack():
     library.enable()
-    patient_lock.STALL_SECONDS = patient_lock.LONG_WAIT_SECONDS = 0.05
-    patient_lock._USUAL_LONG_WAITS = float("inf")  # the stall alone must make it a warning
+    fair_lock.STALL_SECONDS = fair_lock.LONG_WAIT_SECONDS = 0.05
+    fair_lock._USUAL_LONG_WAITS = float("inf")  # the stall alone must make it a warning
     log, gate = library_log(), Gate()
-    patient_lock.log.handlers[0].flush = gate.open
+    fair_lock.log.handlers[0].flush = gate.open
 
     def slow_backend():
         gate.park()
@@ -128,7 +128,7 @@ def test_a_long_wait_logs_the_holders_stack():
 @fresh
 def test_an_inductor_pass_may_wait_for_a_worker_that_traces():
     library.enable()
-    patient_lock.STALL_SECONDS, inner = 0.05, []
+    fair_lock.STALL_SECONDS, inner = 0.05, []
     options = {
         "post_grad_custom_post_pass": lambda _: inner.append(
             spawn(traced_modules).result(PATIENCE)
@@ -142,11 +142,11 @@ def test_an_inductor_pass_may_wait_for_a_worker_that_traces():
 @fresh
 def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
     library.enable()
-    patient_lock.STALL_SECONDS, log = 0.2, library_log()
+    fair_lock.STALL_SECONDS, log = 0.2, library_log()
 
     def trace_often():
         traced_modules()
-        patient_lock.STALL_SECONDS = PATIENCE * 100  # the verdict must hold without another wait
+        fair_lock.STALL_SECONDS = PATIENCE * 100  # the verdict must hold without another wait
         return [traced_modules() for _ in range(30)]
 
     def keep_busy():
@@ -156,31 +156,31 @@ def test_a_backend_may_keep_busy_until_its_worker_has_traced_many_times():
         assert worker.result() == [["first", "second"]] * 30
 
     compile_cold(keep_busy)
-    assert log.getvalue().count("getting nowhere") == 1
+    assert log.getvalue().count("is stalled") == 1
 
 
 @fresh
 def test_a_holder_that_waits_for_a_build_is_not_stalled():
     library.enable()
-    patient_lock.STALL_SECONDS, patient_lock.LONG_WAIT_SECONDS = 0.05, 1
-    patient_lock._USUAL_LONG_WAITS = float("inf")
+    fair_lock.STALL_SECONDS, fair_lock.LONG_WAIT_SECONDS = 0.05, 1
+    fair_lock._USUAL_LONG_WAITS = float("inf")
     log, gate, levels = library_log(), Gate(), []
     build = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 
     def note(record):
         levels.append(record.levelname)
         if record.levelname == "INFO":
-            patient_lock._USUAL_LONG_WAITS = 1  # the build has now taken too long
+            fair_lock._USUAL_LONG_WAITS = 1  # the build has now taken too long
         else:
             build.stdin.close()
         return True
 
-    patient_lock.log.setLevel("INFO")
-    patient_lock.log.addFilter(note)
+    fair_lock.log.setLevel("INFO")
+    fair_lock.log.addFilter(note)
     holder = spawn_until(gate, traced_modules, lambda: (gate.reached.set(), build.wait()))
     assert traced_modules() == holder.result(PATIENCE)
     assert "goes on waiting" in log.getvalue()
-    assert "getting nowhere" not in log.getvalue()
+    assert "is stalled" not in log.getvalue()
     assert levels == ["INFO", "WARNING", "INFO"]  # the last says that the wait is over
 
 
@@ -200,16 +200,16 @@ def test_a_forked_child_is_rid_of_its_parents_export():
 @fresh
 def test_a_lock_that_changes_hands_is_not_stalled():
     """Each look finds a holder at one and the same line, but every hold is a new one."""
-    lock, log, mine = PatientLock("a test"), library_log(), Hold()
+    lock, log, mine = FairLock("a test"), library_log(), Hold()
 
     def hand_over(blocking=True, timeout=None):
         if blocking:
             lock.release(holds.pop(0))
 
     with ThreadPoolExecutor(1) as holder:
-        holds = [holder.submit(Hold).result() for _ in range(3 * patient_lock._LOOKS)]
-        patient_lock.time = mock.Mock(monotonic=lambda: -20.0 * len(holds))  # nor is any hold long
-        patient_lock.time.clock_gettime.return_value = 0.0
+        holds = [holder.submit(Hold).result() for _ in range(3 * fair_lock._LOOKS)]
+        fair_lock.time = mock.Mock(monotonic=lambda: -20.0 * len(holds))  # nor is any hold long
+        fair_lock.time.clock_gettime.return_value = 0.0
         lock._holds, lock._waiters = holds[:1], holds[1:]
         for hold in holds:
             hold.wake.acquire()
@@ -229,7 +229,7 @@ def queue_up(lock, work, key=None):
 
 @fresh
 def test_the_lock_goes_to_whoever_came_first_and_equal_keys_share_it():
-    lock, order = PatientLock("a test"), []
+    lock, order = FairLock("a test"), []
     with Block(lambda: lock.holding("a")):
         assert queue_up(lock, lambda: "shared", "a").result(PATIENCE) == "shared"
         for key in "bac":
@@ -240,13 +240,13 @@ def test_the_lock_goes_to_whoever_came_first_and_equal_keys_share_it():
 
 @fresh
 def test_a_busy_holder_is_not_stalled():
-    patient_lock.STALL_SECONDS, lock, log = 0.2, PatientLock("a test"), library_log()
+    fair_lock.STALL_SECONDS, lock, log = 0.2, FairLock("a test"), library_log()
     gate = Gate()
 
     def keep_busy():
         with lock:
             gate.reached.set()
-            deadline = time.monotonic() + 5 * patient_lock.STALL_SECONDS
+            deadline = time.monotonic() + 5 * fair_lock.STALL_SECONDS
             while time.monotonic() < deadline:
                 pass
             return len(lock.holds())
@@ -259,13 +259,13 @@ def test_a_busy_holder_is_not_stalled():
 
 @fresh
 def test_a_cycle_of_locks_is_broken_at_the_one_that_is_not_the_turn():
-    lock, log = PatientLock("a test"), library_log()
-    with Turn():
-        other = queue_up(lock, lambda: Turn().around(lambda: "traced", None, (), {}))
+    lock, log = FairLock("a test"), library_log()
+    with GlobalLockGuard():
+        other = queue_up(lock, lambda: GlobalLockGuard().around(lambda: "traced", None, (), {}))
         with lock:
             assert not other.done()
     assert other.result(PATIENCE) == "traced"
-    assert "lock for a test is getting nowhere" in log.getvalue()
+    assert "lock for a test is stalled" in log.getvalue()
 
 
 @fresh
@@ -289,7 +289,7 @@ def test_an_interrupt_at_any_call_leaves_no_lock_held():
             with lock:
                 pass
         except KeyboardInterrupt:  # its traceback is still alive, as in a notebook
-            assert not library._TURNS.holds()
+            assert not library._GLOBAL_LOCK.holds()
             assert not lock._is_owned()
             assert torch.autograd.is_multithreading_enabled()
         else:

@@ -50,7 +50,7 @@ class Hold:
             return 0.0
 
 
-class _Look(NamedTuple):
+class _StackSample(NamedTuple):
     """What a holder is doing, judged by its innermost frame outside the standard library."""
 
     stack: tuple[_Line, ...]
@@ -64,11 +64,11 @@ class _Watch:
 
     def __init__(self, holds: list[Hold]) -> None:
         self.holds, self.began = holds, time.monotonic()
-        self.history: collections.deque[list[_Look]] = collections.deque(maxlen=_LOOKS)
+        self.history: collections.deque[list[_StackSample]] = collections.deque(maxlen=_LOOKS)
         self._clocks: collections.deque[tuple[float, float]] = collections.deque(maxlen=_LOOKS)
         self._moved_at = self.began
 
-    def add(self, looks: list[_Look]) -> None:
+    def add(self, looks: list[_StackSample]) -> None:
         self.history.append(looks)
         self._clocks.append((time.monotonic(), sum(hold.cpu_seconds() for hold in self.holds)))
 
@@ -90,7 +90,7 @@ class _Watch:
         return spins or cpu - cpu_before <= _IDLE_SHARE * (now - began)
 
 
-class PatientLock(Block):
+class FairLock(Block):
     """A re-entrant lock, granted in order of arrival, that a waiter shares to break a deadlock.
 
     Stock torch lets traced code wait for a worker that traces too. A strict lock would hang there.
@@ -108,8 +108,8 @@ class PatientLock(Block):
         self._reported: tuple[list[Hold], int] = ([], logging.NOTSET)
         self._sites: set[_Line] = set()  # where holders have stalled
         _locks.add(weakref.ref(self, _locks.discard))
-        hide_from_dynamo(PatientLock.acquire, PatientLock.release, with_callees=True)
-        hide_from_dynamo(Hold.__init__, PatientLock.holding, Block.around)
+        hide_from_dynamo(FairLock.acquire, FairLock.release, with_callees=True)
+        hide_from_dynamo(Hold.__init__, FairLock.holding, Block.around)
 
     def holding(self, key: object = None, *, wait: bool = True) -> Steps:
         hold = Hold(key)
@@ -224,7 +224,7 @@ class PatientLock(Block):
                     found.append(other)
         return found
 
-    def _go_ahead(self, hold: Hold, blockers: list[Hold], looks: dict[Hold, _Look]) -> bool:
+    def _go_ahead(self, hold: Hold, blockers: list[Hold], looks: dict[Hold, _StackSample]) -> bool:
         with self._mutex:
             if hold in self._holds:
                 return True
@@ -240,7 +240,7 @@ class PatientLock(Block):
             self._grant(hold)
         if is_news:
             log.warning(
-                "A thread that holds the lock for %s is getting nowhere, so this thread goes "
+                "A thread that holds the lock for %s is stalled, so this thread goes "
                 "ahead beside it, and the two share that state. To avoid this, do not wait for "
                 "other threads there. The stalled thread is at:\n%s",
                 self._purpose,
@@ -262,7 +262,7 @@ class PatientLock(Block):
         self._holds = [hold for hold in self._holds if hold.thread == threading.get_ident()]
 
 
-class PlainLock(PatientLock):
+class PlainLock(FairLock):
     """For work that waits for no other thread, and so is never shared."""
 
     def _may_share(self, _hold: Hold) -> bool:
@@ -286,20 +286,20 @@ def _format(threads: Iterable[int]) -> str:
     return "".join(format_frames(frames_of(thread)[:20]) for thread in threads)
 
 
-def _is_still_stalled(hold: Hold, look: _Look) -> bool:
+def _is_still_stalled(hold: Hold, look: _StackSample) -> bool:
     return hold.has_stalled and not look.traces and (hold.has_workers or bool(look.waits_at))
 
 
-def _look_at(thread: int) -> _Look:
+def _look_at(thread: int) -> _StackSample:
     frames = frames_of(thread)
     stack = tuple((frame.f_code, frame.f_lineno) for frame in frames)
     modules = list(map(module_of, frames))
     in_stdlib = list(itertools.takewhile(is_stdlib, modules))
     if len(in_stdlib) == len(modules):
-        return _Look(stack, traces=False, builds=False, waits_at=None)
+        return _StackSample(stack, traces=False, builds=False, waits_at=None)
     module = modules[len(in_stdlib)]
     imports = any("importlib" in name for name in in_stdlib[:1])
-    return _Look(
+    return _StackSample(
         stack,
         traces=module.startswith(_TRACERS) and not imports,
         builds="subprocess" in in_stdlib or (is_within(module, _BUILDERS) and not imports),
@@ -307,7 +307,7 @@ def _look_at(thread: int) -> _Look:
     )
 
 
-def _all_locks() -> list[PatientLock]:
+def _all_locks() -> list[FairLock]:
     return [lock for reference in _locks.copy() if (lock := reference())]
 
 
@@ -323,7 +323,7 @@ def _forget_other_threads() -> None:
         lock._forget_other_threads()
 
 
-_locks: "set[weakref.ref[PatientLock]]" = set()  # a `WeakSet` cannot be copied while it grows
-_waiting: dict[int, tuple[PatientLock, Hold]] = {}
+_locks: "set[weakref.ref[FairLock]]" = set()  # a `WeakSet` cannot be copied while it grows
+_waiting: dict[int, tuple[FairLock, Hold]] = {}
 on_start.append(_note_worker)
 after_fork(_forget_other_threads)
