@@ -9,7 +9,7 @@ RELEASES ?= 2.9 2.10 2.11 2.12 2.13 2.14 2.15 2.16
 INSTALL = $(VENV)/bin/python -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-peers test-releases lint ruff mypy
+.PHONY: demo test test-peers test-releases fingerprints lint ruff mypy
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python -m dflash_reference demo $(ARGS)
@@ -33,6 +33,13 @@ test-releases:
 		$(MAKE) test TORCH="torch==$$release.*" VENV=$(VENV)-$$release || failed="$$failed $$release"; \
 	done; \
 	if [ -n "$$failed" ]; then echo "Failed on torch$$failed"; exit 1; fi
+
+# Twice, since a function that one release's patches need is recorded for all.
+fingerprints:
+	@for release in $(RELEASES) $(RELEASES); do \
+		$(MAKE) $(VENV)-$$release/.installed TORCH="torch==$$release.*" VENV=$(VENV)-$$release && \
+		$(VENV)-$$release/bin/python tools/fingerprints.py --record || exit 1; \
+	done
 
 lint: ruff mypy
 

@@ -28,12 +28,15 @@ def test_threads_that_do_not_collide_are_not_reported():
         torch.set_default_dtype(torch.float64)
         torch.set_default_dtype(torch.float32)
         torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_tf32 = False
         pause()
 
     def same_value():
         torch.set_default_dtype(torch.float64)
         torch.set_default_dtype(torch.float32)
         torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = True
 
     while_parked(put_back, same_value)
     while_parked(compile_cold, lambda: torch.set_default_dtype(torch.float32))
@@ -66,4 +69,12 @@ def test_a_change_that_begins_and_ends_within_a_compile_restarts_it():
         return x.to(dtype)
 
     assert torch.compile(function, backend="eager")(X).dtype == torch.float32
-    assert "'setter' changed the default dtype while thread 'MainThread'" in log.getvalue()
+    assert "'setter' changed the default dtype, which a compile in thread 'Main" in log.getvalue()
+
+
+@fresh
+def test_a_compile_under_another_threads_setting_is_reported():
+    library.enable(strict=True)
+    log = library_log()
+    while_parked(lambda pause: (torch.set_default_dtype(torch.float64), pause()), compile_cold)
+    assert "changed the default dtype, which a compile in thread 'Main" in log.getvalue()

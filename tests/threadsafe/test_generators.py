@@ -15,16 +15,18 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, beside, spawn, spawn_until
-from torch_threadsafe_compile._mechanisms import rng_streams, tasks
+from torch_threadsafe_compile._mechanisms import rng_replay, rng_streams, tasks
+from torch_threadsafe_compile._proof.races.generators import Bystander
 from torch_threadsafe_compile._proof.races.support import while_parked
 
 from .support import fresh, library_log
 
+EXAMPLES = int(os.environ.get("SOAK_ROUNDS", "3")) * 100
 STEPS = st.one_of(
     st.tuples(st.sampled_from(["draw", "seed"]), st.integers(1, 3)),
     st.tuples(st.sampled_from(["repeat", "load", "direct"]), st.integers(1, 3)),
 )
-BLOCKS = st.sampled_from(["thread", "executor", "pool", "fork", "checkpoint"])
+BLOCKS = st.sampled_from(["thread", "executor", "pool", "fork", "checkpoint", "rewind"])
 PROGRAMS = st.recursive(
     st.lists(STEPS, max_size=3),
     lambda inner: st.lists(STEPS | st.tuples(BLOCKS, inner), max_size=4),
@@ -63,6 +65,10 @@ def run(program, pools, drawn):
             pools[0].submit(body).result()
         elif step == "pool":
             pools[1].apply(body)
+        elif step == "rewind":
+            state = torch.get_rng_state()
+            body()
+            torch.set_rng_state(state.clone())
         elif step == "fork":
             with torch.random.fork_rng(devices=[]):
                 body()
@@ -83,7 +89,7 @@ def test_work_that_does_not_overlap_keeps_stocks_bits():
         derandomize=True,
         deadline=None,
         database=None,
-        max_examples=int(os.environ.get("SOAK_ROUNDS", "3")) * 100,
+        max_examples=EXAMPLES,
     )
     @given(PROGRAMS)
     def record(program):
@@ -95,6 +101,59 @@ def test_work_that_does_not_overlap_keeps_stocks_bits():
     library.enable(strict=True)
     for program, expected in zip(programs, on_stock, strict=True):
         assert run(program, pools, []) == expected, program
+
+
+SEGMENTS = st.recursive(
+    st.lists(st.sampled_from(["dropout", "dropout", "others", "others", "seed"]), max_size=4),
+    lambda inner: st.lists(
+        inner | st.tuples(st.sampled_from(["fork", "rewind", "checkpoint"]), inner), max_size=3
+    ),
+    max_leaves=4,
+)
+
+
+def forward(segment, x, draw_elsewhere):
+    if isinstance(segment, list):
+        for part in segment:
+            x = forward(part, x, draw_elsewhere)
+    elif segment == "dropout":
+        x = x * torch.rand(8)
+    elif segment == "others":
+        draw_elsewhere()
+    elif segment == "seed":
+        torch.manual_seed(7)
+    elif segment[0] == "fork":
+        with torch.random.fork_rng(devices=[]):
+            x = forward(segment[1], x, draw_elsewhere)
+    elif segment[0] == "rewind":
+        state = torch.get_rng_state()
+        x = forward(segment[1], x, draw_elsewhere)
+        torch.set_rng_state(state)
+    else:
+        x = checkpoint(lambda x: forward(segment[1], x, draw_elsewhere), x, use_reentrant=False)
+    return x
+
+
+@fresh
+def test_any_checkpointed_segment_has_right_gradients_beside_other_draws():
+    library.enable(strict=True)
+    bystander, pool = Bystander("cpu"), ThreadPoolExecutor(1)
+
+    def step(segment):
+        x, is_forward = torch.ones(8, requires_grad=True), True
+        whole = ("checkpoint", ["dropout", "others", segment, "dropout"])
+        output = forward(whole, x, lambda: is_forward and bystander(1))
+        is_forward = False
+        output.sum().backward()
+        torch.testing.assert_close(x.grad, output, rtol=1e-5, atol=0)
+
+    @settings(derandomize=True, deadline=None, database=None, max_examples=EXAMPLES // 2)
+    @given(SEGMENTS)
+    def check(segment):
+        step(segment)
+        pool.submit(step, segment).result()
+
+    check()
 
 
 def stream(seed, count):
@@ -118,6 +177,17 @@ def test_a_seed_is_not_handed_back_once_others_have_drawn():
 
 
 @fresh
+def test_a_seed_is_not_handed_back_once_the_submitter_has_seeded():
+    library.enable(strict=True)
+    gate = Gate()
+    trial = ThreadPoolExecutor(1).submit(lambda: (gate.park(), torch.manual_seed(1)))
+    torch.manual_seed(0)
+    gate.open()
+    trial.result(PATIENCE)
+    assert draw() == stream(0, 1)
+
+
+@fresh
 def test_a_seed_from_a_pools_initializer_serves_its_tasks():
     library.enable(strict=True)
     pool = ThreadPoolExecutor(1, initializer=torch.manual_seed, initargs=(5,))
@@ -133,6 +203,7 @@ def test_an_unseeded_thread_that_goes_back_repeats_its_own_draws_and_nobody_else
         state, first = torch.get_rng_state(), draw()
         gate.park()
         first += draw()
+        state = state.clone()  # and the tensor that it read is gone
         torch.set_rng_state(state)
         return first, draw() + draw(), draw()
 
@@ -156,6 +227,18 @@ def test_a_state_that_was_edited_is_a_seed_and_pickles_as_ever():
 
     assert spawn(edit).result(PATIENCE) == stream(3, 1)
     assert not rng_streams._saves
+
+
+@fresh
+def test_kept_states_share_one_log_that_forgets_what_none_needs():
+    library.enable(strict=True)
+    kept, bystander = [torch.get_rng_state() for _ in range(3)], Bystander("cpu")
+    for _ in range(50):
+        bystander(1)
+        kept = [*kept[1:], torch.get_rng_state()]
+        draw()
+    (log,) = {save.log for save in rng_streams._saves.values()}
+    assert len(log.jumps) < 20
 
 
 @fresh
@@ -184,8 +267,10 @@ def test_a_forked_child_goes_on_with_the_forking_threads_stream():
 
     def fork():
         torch.manual_seed(4)
+        torch.cuda._initialization_lock.acquire()  # as another thread that seeds would hold it
         if not (child := os.fork()):
-            os._exit(draw() != stream(4, 1))
+            is_continued = draw() == stream(4, 1)
+            os._exit(not is_continued or torch.cuda._initialization_lock.locked())
         return os.waitpid(child, 0)[1]
 
     assert spawn(fork).result(PATIENCE) == 0
@@ -194,7 +279,7 @@ def test_a_forked_child_goes_on_with_the_forking_threads_stream():
 @fresh
 def test_too_many_interruptions_are_reported():
     library.enable(strict=True)
-    rng_streams._MOST_JUMPS, log = 1, library_log()
+    rng_replay._MOST_JUMPS, log = 1, library_log()
 
     def segment(x):
         for _ in range(3):

@@ -10,22 +10,17 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
 
 from . import tasks
-from .counters import log
 from .edits import View
+from .rng_replay import DrawLog, Replay, Save
 from .tasks import Scope, Task
 from .threads import SoleThread, single_threaded
 
 T = TypeVar("T")
-_MOST_JUMPS = 10_000  # a state that is kept for good must not collect them for good
-_TOO_MANY_JUMPS = (
-    f"Other threads drew random numbers between more than {_MOST_JUMPS} of the draws that are now "
-    "being repeated, so a checkpoint's gradients may be wrong. Seed each thread."
-)
 
 
 @dataclass(eq=False)
@@ -33,40 +28,11 @@ class _Stream:
     state: Any = None  # out of date while the real generator holds the stream
     parent_was: bytes | None = None  # the state of the stream that it branched from, at that time
     is_scratch: bool = False  # a compile's, which leaves the real generator after each use
-    saves: dict[int, "_Save"] = field(default_factory=dict)
-    replay: "_Replay | None" = None
-
-    def interrupt(self) -> None:
-        for save in list(self.saves.values()):
-            save.is_interrupted = True
+    seeded_at: int = -1
+    replay: Replay | None = None
 
 
-@dataclass(eq=False)
-class _Save:
-    """A state that a task has read, and how to repeat that task's draws from there.
-
-    Where others share the stream, the state alone is not enough. `jumps` has the state at each of
-    the task's draws that came after someone else's.
-    """
-
-    generator: "DefaultGenerator"
-    stream: _Stream
-    worker: Task
-    content: bytes
-    draws: int = 0
-    jumps: dict[int, Any] = field(default_factory=dict)
-    is_interrupted: bool = False
-
-
-@dataclass(eq=False)
-class _Replay:
-    draws: int
-    jumps: dict[int, Any]
-    worker: Task
-    done: int = 0
-
-
-_saves: dict[int, _Save] = {}  # by the id of the tensor, while that lives
+_saves: dict[int, Save] = {}  # by the id of the tensor, while that lives
 
 
 class DefaultGenerator:
@@ -78,15 +44,17 @@ class DefaultGenerator:
         self.real, self.lock = real, threading.RLock()
         self._is_capturing, self._on_contention = is_capturing, on_contention
         self._main = self._loaded = _Stream()
+        self._logs: weakref.WeakValueDictionary[Task, DrawLog] = weakref.WeakValueDictionary()
+        self._has_logs = vars(self._logs)["data"]  # quicker to ask
 
     def draw(self, operator: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         """Run a random operator. Every draw comes here, so the usual case is kept short."""
         task = tasks.here.task or tasks.current()
         with self.lock:
             stream = self._stream_of(task)
-            if stream is self._loaded and not (stream.saves or stream.replay):
+            if stream is self._loaded and not (self._has_logs or stream.replay):
                 return operator(*args, **kwargs) if kwargs else operator(*args)
-            result: T = self.use(self._count_and_draw, task.worker, operator, args, kwargs)
+            result: T = self.use(self._step_and_draw, operator, args, kwargs)
             return result
 
     def use(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -96,7 +64,7 @@ class DefaultGenerator:
                 return function(*args, **kwargs)
             task = tasks.current()
             own = task.worker.streams.get(self)
-            if own and own.replay and own.replay.done == own.replay.draws:
+            if own and own.replay and own.replay.has_caught_up():
                 self.hand_back(task.worker)
                 task.worker.streams.pop(self, None)
             earlier = self._loaded
@@ -127,9 +95,10 @@ class DefaultGenerator:
         with self.lock:
             own, inherited = task.streams[self], self._stream_of(task.parent)
             self._load(inherited)
-            if own.parent_was == _content(self.real.get_state()):
+            has_moved_on = own.parent_was != _content(self.real.get_state())
+            if not has_moved_on and (own.replay or inherited.seeded_at < task.began):
                 self.real.set_state(own.state)
-                inherited.interrupt()
+                self._note_move(task)
                 del task.streams[self]
 
     def _stream_of(self, task: Task | None) -> _Stream:
@@ -147,70 +116,91 @@ class DefaultGenerator:
             self.real.set_state(stream.state)
             self._loaded = stream
 
-    def _count_and_draw(self, worker: Task, operator: Callable[..., T], args: Any, kw: Any) -> T:
-        if self._is_capturing():
-            return operator(*args, **kw)
-        stream = self._loaded
-        if (replay := stream.replay) and replay.worker is worker:
-            if replay.done in replay.jumps:
-                self.real.set_state(replay.jumps[replay.done])
-                stream.interrupt()
-            elif replay.done == replay.draws and len(replay.jumps) == _MOST_JUMPS:
-                log.warning(_TOO_MANY_JUMPS)
-            replay.done += 1
-        for save in list(stream.saves.values()):
-            if save.worker is not worker:
-                save.is_interrupted = True
-            elif len(save.jumps) < _MOST_JUMPS:
-                if save.is_interrupted:
-                    save.jumps[save.draws], save.is_interrupted = self.real.get_state(), False
-                save.draws += 1
-        return operator(*args, **kw)
+    def _step_and_draw(self, operator: Callable[..., T], args: Any, kwargs: Any) -> T:
+        if not self._is_capturing():
+            self._step(owner := self._owner(), is_draw=True)
+            self._note_move(owner, but=owner)
+        return operator(*args, **kwargs)
+
+    def _step(self, owner: Task, *, is_draw: bool) -> None:
+        replay = self._loaded.replay
+        if replay and replay.owner is owner and (state := replay.step(is_draw)) is not None:
+            self.real.set_state(state)
+            self._note_move(owner)
+        if log := self._logs.get(owner):
+            log.step(is_draw, self._loaded, self.real)
+
+    def _note_move(self, by: Task, but: Task | None = None) -> None:
+        for reference in self._logs.valuerefs():
+            if (log := reference()) and log.owner is not but:
+                log.note_move(self._loaded, by)
 
     def _save(self) -> Any:
-        self._note_contention()
+        task, owner = tasks.current(), self._owner()
+        is_for_compile = task is not tasks.starter()
+        if not is_for_compile:
+            self._note_contention()
+            self._step(owner, is_draw=False)
         state = self.real.get_state()
-        save = _Save(self, self._loaded, tasks.current().worker, _content(state))
-        _saves[id(state)] = save.stream.saves[id(state)] = save
-        weakref.finalize(state, _forget, id(state)).atexit = False
+        if isinstance(task, Scope) and task.is_opening:
+            is_scratch = is_for_compile and not single_threaded()
+            task.streams[self] = _Stream(state, is_scratch=is_scratch)
+            return state
+        log = self._logs.setdefault(owner, DrawLog(owner, self._loaded))
+        save = _saves[id(state)] = log.save(_content(state))
+        weakref.finalize(state, _saves.pop, id(state), None).atexit = False
+        if not self._has_own_stream(owner):
+            owner.latest_saves[self] = save
         return state
 
     def _restore(self, state: Any) -> Any:
         result = self._reseed(self.real.set_state, state)
-        save, owner = _saves.get(id(state)), self._owner()
-        if not save or save.stream is self._loaded or save.content != _content(state):
+        owner, content = self._owner(), _content(self.real.get_state())
+        saves = _saves.get(id(state)), owner.latest_saves.get(self)  # it may be a copy of that
+        save = next((it for it in saves if it and it.content == content), None)
+        if not save or save.stream is self._loaded:
             return result
-        # A task that goes back on a stream that it shares has not seeded. It repeats its own draws.
-        goes_back = save.worker is owner and save.stream is self._stream_of(owner.parent)
-        if goes_back or isinstance(owner, Scope):
-            self._loaded.replay = _Replay(save.draws, dict(save.jumps), owner.worker)
-            if save.jumps or save.is_interrupted:
+        if isinstance(owner, Scope):  # as for a checkpoint's recomputation
+            self._loaded.replay = Replay(save, owner, with_jumps=True)
+        elif save.log.owner is owner and save.stream is self._stream_of(owner.parent):
+            # A task that goes back on a stream that it shares has not seeded, and will rejoin it.
+            is_disturbed = save.log.stranger_at > save.at
+            self._loaded.replay = Replay(save, owner, with_jumps=is_disturbed)
+            if is_disturbed:
                 self._loaded.parent_was = None
         return result
 
     def _reseed(self, setter: Callable[..., T], *args: Any) -> T:
         owner = self._owner()
-        if owner is tasks.MAIN or self in owner.streams:
+        if self._has_own_stream(owner):
             result = setter(*args)
-            self._loaded.replay = None
-            for key, save in list(self._loaded.saves.items()):
-                save.is_interrupted = True
-                if save.worker is owner.worker:  # what it draws next is nothing to repeat
-                    self._loaded.saves.pop(key, None)
-            return result
-        self._note_contention()
-        tasks.share_with_autograd()
-        self._loaded.state = before = self.real.get_state()
-        result = setter(*args)
-        self._loaded = owner.streams[self] = _Stream(parent_was=_content(before))
+            self._note_move(owner, but=owner)
+            replay = self._loaded.replay
+            if not (isinstance(owner, Scope) and replay and replay.expects_reseed()):
+                self._loaded.replay = None
+        else:
+            self._note_contention()
+            tasks.share_with_autograd()
+            self._loaded.state = before = self.real.get_state()
+            result = setter(*args)
+            self._loaded = owner.streams[self] = _Stream(parent_was=_content(before))
+        self._loaded.seeded_at = next(tasks.ticks)
+        if log := self._logs.get(owner):
+            log.note_reseed(self._loaded)
         return result
+
+    def _has_own_stream(self, task: Task) -> bool:
+        return task is tasks.MAIN or self in task.streams
 
     def _owner(self) -> Task:
         """Whose stream a seed would set."""
-        return next(t for t in tasks.current().lineage() if self in t.streams or t is t.worker)
+        task = tasks.current()
+        while task is not task.worker and self not in task.streams and task.parent:
+            task = task.parent
+        return task
 
     def _note_contention(self) -> None:
-        if tasks.current() is tasks.starter() and not single_threaded():
+        if not single_threaded():
             self._on_contention()
 
 
@@ -220,11 +210,9 @@ class Fork:
     def __init__(self, read: Callable[..., Any], *args: Any, for_compile: bool) -> None:
         self._scope, self._for_compile = Scope(is_inherited=not for_compile), for_compile
         self._state, self._sole_thread = read(*args), SoleThread()
-        save = _forget(id(self._state))
-        self._generator = save.generator if save else None
+        self._scope.is_opening = False
+        self._generator = next(iter(self._scope.streams), None)
         if self._generator:
-            is_scratch = for_compile and not single_threaded()
-            self._scope.streams[self._generator] = _Stream(self._state, is_scratch=is_scratch)
             self._generator.use(_nothing)
 
     def restore(self, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -267,12 +255,6 @@ def forking(torch: ModuleType, *, for_compile: bool) -> dict[str, Any]:
 
 def _nothing() -> None:
     pass
-
-
-def _forget(key: int) -> _Save | None:
-    if save := _saves.pop(key, None):
-        save.stream.saves.pop(key, None)
-    return save
 
 
 def _content(state: Any) -> bytes:

@@ -18,6 +18,7 @@ class _Claim(NamedTuple):
     thread: str
     at: int
     found: object
+    reshapes_graphs: bool
 
 
 class _Change(NamedTuple):
@@ -34,8 +35,8 @@ _reported: set[str] = set()
 def report_collision(state: str, other: str, what_happened: str, remedy: str = _REMEDY) -> None:
     """Count this thread's collision with the `other`, and log the first on each state."""
     count_collision(state, other)
-    if state not in _reported:
-        _reported.add(state)
+    if (kind := state.partition(" of ")[0]) not in _reported:  # one call sets several precisions
+        _reported.add(kind)
         log.warning("%s torch has one value for all threads. %s", what_happened, remedy)
 
 
@@ -51,18 +52,38 @@ def note_assignment(setting: str, before: object, after: object, *, shapes_graph
         if after == claim.found:
             _claims.pop(setting, None)
         return
-    if claim and before != after and not claim.task.has_ended and not _is_handed_down(claim, task):
+    if claim and before != after and _is_anothers(claim):
         report_collision(
             setting,
             claim.thread,
             f"Thread {thread!r} changed {setting} to {after}, while thread {claim.thread!r}, "
             f"which had set it to {before}, was still at work.",
         )
-    _claims[setting] = _Claim(task, thread, next(tasks.ticks), before)
+    reshapes_graphs = shapes_graphs and before != after
+    _claims[setting] = _Claim(task, thread, next(tasks.ticks), before, reshapes_graphs)
 
 
-def _is_handed_down(claim: _Claim, task: tasks.Task) -> bool:
-    return claim.at < task.began and claim.task in task.lineage()
+def note_compile() -> None:
+    """Report the settings that this thread's compile takes from another thread at work."""
+    for setting, claim in list(_claims.items()):
+        if claim.reshapes_graphs and _is_anothers(claim):
+            report_compile_beside(setting, claim.thread)
+
+
+def report_compile_beside(setting: str, changer: str) -> None:
+    me = threading.current_thread().name
+    report_collision(
+        setting,
+        changer,
+        f"Thread {changer!r} changed {setting}, which a compile in thread {me!r} depends on.",
+    )
+
+
+def _is_anothers(claim: _Claim) -> bool:
+    """Whether its task is still at work, and did not hand the value down to this one."""
+    task = tasks.current().worker
+    is_handed_down = claim.task is task or (claim.at < task.began and claim.task in task.lineage())
+    return not (claim.task.has_ended or is_handed_down)
 
 
 class Changes:

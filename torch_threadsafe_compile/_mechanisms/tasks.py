@@ -15,10 +15,11 @@ ticks = itertools.count()  # orders events among threads
 class Task:
     """The work of one thread, or one call that a thread pool makes."""
 
-    def __init__(self, parent: "Task | None") -> None:
-        self.parent, self.began, self.has_ended = parent, next(ticks), False
+    def __init__(self, parent: "Task | None", began: int | None = None) -> None:
+        self.parent, self.began, self.has_ended = parent, began or next(ticks), False
         self.worker = self  # in a scope, the task that entered it
         self.streams: dict[Any, Any] = {}  # of random numbers, by generator
+        self.latest_saves: dict[Any, Any] = {}  # of states of the streams that it shares
         task: Task | None = self
         while task:  # skip those that ended, or a timer that starts the next would keep them all
             while task.parent and task.parent.has_ended and not task.parent.streams:
@@ -34,11 +35,14 @@ class Task:
     def end(self) -> None:
         for generator in list(self.streams):
             generator.hand_back(self)
+        self.latest_saves.clear()
         self.has_ended = True
 
 
 class Scope(Task):
     """A stretch of the current task that has random numbers of its own."""
+
+    is_opening = True  # the generator whose state is read next is the one
 
     def __init__(self, *, is_inherited: bool) -> None:
         super().__init__(current())
@@ -109,10 +113,16 @@ def run_as(task: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any)
         here.task = earlier
 
 
-def run_in_pool(submitter: Task, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Run a call as a task. A seed from the pool's initializer outranks the submitter's."""
-    task = Task(current() if current().streams else submitter)
-    try:
-        return run_as(task, function, *args, **kwargs)
-    finally:
-        task.end()
+def for_pool(function: Callable[..., T]) -> Callable[..., T]:
+    """Make each call of a function that is submitted now a task."""
+    submitter, submitted_at = starter(), next(ticks)
+
+    def run(*args: Any, **kwargs: Any) -> T:
+        # A seed from the pool's initializer outranks the submitter's.
+        task = Task(current() if current().streams else submitter, submitted_at)
+        try:
+            return run_as(task, function, *args, **kwargs)
+        finally:
+            task.end()
+
+    return run

@@ -6,7 +6,6 @@ its stream, restores only what it changed itself, and starts again if another th
 """
 
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from .._mechanisms import restarts
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View
 from .._mechanisms.rng_streams import forking
-from .._mechanisms.settings import Changes, report_collision
+from .._mechanisms.settings import Changes, note_compile, report_compile_beside
 from .._mechanisms.threads import SoleThread
 from .._mechanisms.wrappers import own_function
 from .._patch import Edit, Patch, require
@@ -84,16 +83,12 @@ def _plan(convert_frame: ModuleType) -> list[Edit]:
 
     def watch_settings() -> Callable[[], str | None]:
         """A graph that was traced across a change of settings fits neither old nor new."""
+        note_compile()
         changes, sole_thread, settings = Changes(), SoleThread(), settings_now()
 
         def what_changed() -> str | None:
             if change := changes.by_another():  # even if it has been put back
-                report_collision(
-                    change.setting,
-                    change.thread,
-                    f"Thread {change.thread!r} changed {change.setting} while thread "
-                    f"{threading.current_thread().name!r} was compiling.",
-                )
+                report_compile_beside(change.setting, change.thread)
                 return change.setting
             return None if settings.check() or sole_thread.is_still_alone() else settings.reason()
 

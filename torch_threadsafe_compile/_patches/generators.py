@@ -66,6 +66,10 @@ class _Generators(dict[int, DefaultGenerator]):
 
     def renew_locks(self) -> None:
         _kernels.lock = threading.RLock()
+        # Seeding takes these, and a `DataLoader`'s forked worker seeds first of all.
+        for kind in ("cuda", "xpu", "mtia") if self else ():
+            if lock := getattr(sys.modules.get(f"torch.{kind}"), "_initialization_lock", None):
+                lock._at_fork_reinit()
         for generator in self.values():
             if not generator.lock._is_owned():  # type: ignore[attr-defined]
                 generator.lock = threading.RLock()
@@ -179,7 +183,7 @@ class _EarlySeeds:
     """torch keeps only the last seed that was set before CUDA started. This keeps each task's."""
 
     def __init__(self, cuda: Any) -> None:
-        self._cuda, self._lock = cuda, threading.RLock()
+        self._cuda = cuda
         self._seeds: dict[tuple[tasks.Task, object], Callable[[], None]] = {}
 
     def defer(self, lazy_call: Callable[..., None], _self: None, args: Any, kwargs: Any) -> None:
@@ -188,7 +192,7 @@ class _EarlySeeds:
             return lazy_call(seed, **kwargs)
         if not kwargs:  # a state, which torch keeps, and sets before any seed
             return lazy_call(functools.partial(self._run, task, seed))
-        with self._lock:
+        with _kernels.lock:
             tracked = [call[0] for call in self._cuda._lazy_seed_tracker.get_calls() if call]
             before_enable = [call for call in tracked if call != self._run_all]
             earlier = [((tasks.MAIN, call), call) for call in before_enable] + [
@@ -202,7 +206,7 @@ class _EarlySeeds:
         return lazy_call(self._run_all, seed_all=True)
 
     def _run_all(self) -> None:
-        with self._lock:
+        with _kernels.lock:
             seeds, self._seeds = self._seeds, {}
         for (task, _), seed in seeds.items():
             self._run(task, seed)

@@ -3,6 +3,7 @@
 When two threads collide on one, it is reported once.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,24 +13,22 @@ from .._mechanisms import settings
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._patch import Edit, Patch
 
-# The setters in `torch._C`, and what each of them sets.
-_SETTERS = {
-    "_set_default_dtype": "the default dtype",
-    "_set_default_tensor_type": "the default dtype",
-    "_set_deterministic_algorithms": "deterministic mode",
-    "_set_cudnn_allow_tf32": "the float32 precision",
-    "_set_cublas_allow_tf32": "the float32 precision",
-    "_set_float32_matmul_precision": "the float32 precision",
-    "_set_fp32_precision_setter": "the float32 precision",
-}
-_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+_Readers = dict[str, Callable[[], object]]  # by the name of the setting
+_PRECISION_SETTERS = (
+    "_set_cublas_allow_tf32",
+    "_set_cudnn_allow_tf32",
+    "_set_float32_matmul_precision",
+    "_set_fp32_precision_setter",
+)
 
 
-def _noting(setting: str, read: Callable[[], object], *, shapes_graphs: bool) -> Any:
+def _noting(readers: _Readers, *, shapes_graphs: bool) -> Any:
     def assign(setter: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
-        before = read()
+        before = {name: read() for name, read in readers.items()}
         result = setter(*args, **kwargs)
-        settings.note_assignment(setting, before, read(), shapes_graphs=shapes_graphs)
+        for name, read in readers.items():
+            if read() != before[name] or len(readers) == 1:
+                settings.note_assignment(name, before[name], read(), shapes_graphs=shapes_graphs)
         return result
 
     hide_from_dynamo(assign, with_callees=True)
@@ -41,25 +40,32 @@ def _assign_switch(setter: Callable[..., Any], switch: Any, args: Any, kwargs: A
     backend = args[0]
     for name in ("enabled", "benchmark", "deterministic"):
         if vars(type(backend)).get(name) is switch:
-            note = _noting(f"{backend.__name__}.{name}", switch.getter, shapes_graphs=False)
+            note = _noting({f"{backend.__name__}.{name}": switch.getter}, shapes_graphs=False)
             return note(setter, switch, args, kwargs)
     return setter(*args, **kwargs)
 
 
-def _precisions() -> dict[str, str]:
-    read = sys.modules["torch"]._C._get_fp32_precision_getter
-    return {".".join(key): read(*key) for key in _PRECISIONS}
+def _precision(backend: str, operation: str) -> str:
+    value: str = sys.modules["torch"]._C._get_fp32_precision_getter(backend, operation)
+    return "ieee" if value == "none" else value
 
 
 def _plan(torch: ModuleType) -> list[Edit]:
-    readers = {
-        "the default dtype": torch.get_default_dtype,
-        "deterministic mode": torch._C._get_deterministic_algorithms,
-        "the float32 precision": _precisions,
+    dtype: _Readers = {"the default dtype": torch.get_default_dtype}
+    precisions: _Readers = {
+        f"the float32 precision of {backend} {op}": functools.partial(_precision, backend, op)
+        for backend, op in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    }
+    setters = dict.fromkeys(_PRECISION_SETTERS, precisions) | {
+        "_set_default_dtype": dtype,
+        "_set_default_tensor_type": dtype,
+        "_set_deterministic_algorithms": {
+            "deterministic mode": torch._C._get_deterministic_algorithms
+        },
     }
     edits: list[Edit] = [
-        WrapFunction(torch._C, name, _noting(setting, readers[setting], shapes_graphs=True))
-        for name, setting in _SETTERS.items()
+        WrapFunction(torch._C, name, _noting(readers, shapes_graphs=True))
+        for name, readers in setters.items()
     ]
     return [*edits, WrapFunction(torch.backends.ContextProp, "__set__", _assign_switch)]
 

@@ -58,12 +58,10 @@ def _plan(_torch: ModuleType) -> list[Edit]:
     ]
 
 
-def _as_task(function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(tasks.run_in_pool, tasks.starter(), function)
-
-
-def _submit(submit: Callable[..., Any], _executor: object, args: Any, kwargs: Any) -> Any:
-    return submit(*map(_as_task, args[:1]), *args[1:], **kwargs)
+def _submit(submit: Callable[..., Any], executor: object, args: Any, kwargs: Any) -> Any:
+    if type(executor).__name__ == "InterpreterPoolExecutor":  # its tasks share no torch with us
+        return submit(*args, **kwargs)
+    return submit(*map(tasks.for_pool, args[:1]), *args[1:], **kwargs)
 
 
 def _plan_executor(executors: ModuleType) -> list[Edit]:
@@ -74,7 +72,7 @@ def _with_task(method: Callable[..., Any], pool: object, args: Any, kwargs: Any)
     if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
         return method(*args, **kwargs)
     if "func" in kwargs:
-        return method(*args, **{**kwargs, "func": _as_task(kwargs["func"])})
+        return method(*args, **{**kwargs, "func": tasks.for_pool(kwargs["func"])})
     return _submit(method, pool, args, kwargs)
 
 

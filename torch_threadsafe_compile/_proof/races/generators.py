@@ -114,7 +114,7 @@ def cuda_draws_beside_fork_rng() -> None:
     _check_fork("cuda")
 
 
-class _Bystander:
+class Bystander:
     """A thread that draws whenever it is called."""
 
     def __init__(self, device: str) -> None:
@@ -142,7 +142,7 @@ def _is_gradient_right(dropout: Callable[[Tensor], Tensor], device: str) -> bool
 def _check_checkpoint(device: str) -> None:
     from torch.utils.checkpoint import checkpoint
 
-    draw_elsewhere = _Bystander(device)
+    draw_elsewhere = Bystander(device)
 
     def segment(x: Tensor) -> Tensor:
         for is_interrupted in (True, False, True):
