@@ -1,8 +1,7 @@
 """Compare the installed torch with the fingerprints of the tested releases, or record it.
 
 python tools/fingerprints.py             # which functions that patches depend on have changed
-python tools/fingerprints.py --record    # after the tests have passed on this release
-python tools/fingerprints.py --forget 2.15
+python tools/fingerprints.py --record    # count this release as tested
 """
 
 import argparse
@@ -62,19 +61,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    action = parser.add_mutually_exclusive_group()
-    action.add_argument("--record", action="store_true", help="count this release as tested")
-    action.add_argument("--forget", metavar="RELEASE", help="count that one as never seen")
-    options = parser.parse_args()
-    if options.forget:
-        rewrite(options.forget, {})
-    elif options.record:
+    parser.add_argument("--record", action="store_true", help="count this release as tested")
+    if parser.parse_args().record:
         release = ".".join(torch.__version__.split(".")[:2])
         names = {*users_of_functions(), *recorded()}  # another build of it may need the others
         rewrite(release, {name: fingerprint(name) for name in names})
-    else:
-        return compare()
-    return 0
+        return 0
+    return compare()
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ for each script. With --unseen, each release runs as if its fingerprints were no
 """
 
 import argparse
+import json
 import multiprocessing.connection
 import os
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,19 +23,13 @@ SKIPPED = 77
 VERSIONS = {"own": "{}", "vendor": "{}a0+nv26.05", "future": "3.7.0.dev20310101"}
 
 
-def run_in_child(command: str, version: str, unseen: bool, output: Path) -> None:
+def run_in_child(command: str, version: str, output: Path) -> None:
     import torch
 
     release = torch.__version__.partition("+")[0]
     if version != "own":
         torch.version.__version__ = VERSIONS[version].format(release)
         torch.__version__ = type(torch.__version__)(torch.version.__version__)
-    if unseen:
-        from torch_threadsafe_compile._fingerprints import recorded
-
-        for fingerprints in recorded().values():
-            for releases in fingerprints.values():
-                releases[:] = [it for it in releases if not release.startswith(f"{it}.")]
     with output.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -42,17 +38,33 @@ def run_in_child(command: str, version: str, unseen: bool, output: Path) -> None
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def forget(release: str, folder: str) -> None:
+    """Put a copy of the library first on the path, without this release's fingerprints."""
+    name = "torch_threadsafe_compile"
+    record = Path(shutil.copytree(ROOT / name, Path(folder, name)), "fingerprints.json")
+    functions = json.loads(record.read_text())
+    for fingerprints in functions.values():
+        for releases in fingerprints.values():
+            releases[:] = [it for it in releases if not release.startswith(f"{it}.")]
+    record.write_text(json.dumps(functions))
+    sys.path.insert(0, folder)
+    os.environ |= {"PYTHONPATH": folder, "XDG_CACHE_HOME": folder}
+    subprocess.run([sys.executable, "-P", "-c", f"import torch._dynamo, {name}.auto"], check=True)
+
+
 def run_here(options: argparse.Namespace) -> int:
     import torch._inductor.compile_fx
     import torch.export._trace
 
-    failures = 0
+    scratch, failures = tempfile.TemporaryDirectory(), 0
+    if options.unseen:
+        forget(torch.__version__, scratch.name)
     for version in options.versions:
         waiting, running, codes = list(options.scripts), {}, []
         while waiting or running:
             while waiting and len(running) < options.jobs:
                 output, command = Path(tempfile.mkstemp()[1]), waiting.pop(0)
-                arguments = command, version, options.unseen, output
+                arguments = command, version, output
                 child = multiprocessing.get_context("fork").Process(
                     None, run_in_child, args=arguments
                 )

@@ -84,8 +84,8 @@ class Job:
         scratch = self._folder.path if self._folder.path.is_dir() else None
         step = record.step if record else 0
         plan = make_plan(config, data, info, processes.launch, step, scratch, origin.shape)
-        if plan.compile_layers:
-            on_gpu = plan.drafter_devices[0].type == "cuda"
+        on_gpu = plan.drafter_devices[0].type == "cuda"
+        if plan.compile_layers or on_gpu:  # where flex_attention is compiled either way
             require_patches(on_gpu=on_gpu, cuda_graphs=config.cuda_graphs)
         self._plan, self._resolved = (
             plan,

@@ -31,6 +31,6 @@ def require_patches(*, on_gpu: bool, cuda_graphs: bool) -> None:
     if missing:
         raise InputError(
             "Target and drafter threads cannot compile safely, because torch_threadsafe_compile's "
-            f"patch {'; '.join(missing)}. Train with --no-compile, or see what is wrong with: "
-            "python -m torch_threadsafe_compile doctor"
+            f"patch {'; '.join(missing)}. See what is wrong with `python -m "
+            "torch_threadsafe_compile doctor`. On the CPU, --no-compile needs no patch."
         )
