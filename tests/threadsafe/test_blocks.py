@@ -1,9 +1,14 @@
 """What has to keep working beside the patches for blocks that set and restore."""
 
 import contextlib
+import copy
 import functools
 import io
+import pickle
+import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -209,3 +214,32 @@ def test_blocks_that_outlast_disable_end_cleanly():
         assert state()[1:] == (0, 1, False, False, True)
     assert state() == before
     assert torch.autograd.Variable._execution_engine is engine
+
+
+@fresh
+def test_a_second_profiler_or_dual_level_is_never_admitted():
+    library.enable(strict=True)
+    fair_lock.STALL_SECONDS = 0.1
+
+    def use(block):
+        with block():
+            return True
+
+    for block in (torch.autograd.profiler.profile, forward_ad.dual_level):
+        with ThreadPoolExecutor(1) as pool, block():
+            with pytest.raises(RuntimeError, match="Deadlock"):
+                pool.submit(use, block).result()
+            second = spawn(functools.partial(use, block))
+            time.sleep(5 * fair_lock.STALL_SECONDS)
+            assert not second.done()
+        assert second.result(PATIENCE)
+
+
+@fresh
+def test_wrapped_functions_are_pickled_and_copied_by_reference():
+    library.enable(strict=True)
+    for function in (torch.ao.quantization.utils.get_fqn_to_example_inputs, threading.Thread.start):
+        assert pickle.loads(pickle.dumps(function)) == copy.deepcopy(function) == function
+    method = torch.autograd.profiler.profile().__exit__
+    for copied in (pickle.loads(pickle.dumps(method)), copy.deepcopy(method)):
+        assert type(copied) is type(method) and copied.__self__ is not method.__self__

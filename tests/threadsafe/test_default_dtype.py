@@ -28,6 +28,7 @@ n.float() / 3; n * n.float()[1]; n.new_ones(2); torch.zeros_like(n); n.cfloat();
 torch.zeros(2, dtype=torch.float32); torch.ones(2, dtype=None); torch.ones(2, out=n.float()[:2])
 torch.ones(1, dtype=torch.result_type(n, 0.1)); torch.ones(1, dtype=torch.get_default_dtype())
 torch.tensor(torch.finfo(torch.get_default_dtype()).eps); torch.nn.Linear(3, 3).weight
+n * np.float64(0.3); n + np.float32(0.3); torch.tensor(torch.finfo().eps)
 """
 
 
@@ -84,5 +85,8 @@ def test_dynamo_may_be_first_imported_inside_the_block():
         with own_default_dtype():
             torch.set_default_dtype(torch.float16)
             assert torch.compile(make, backend="eager")().dtype is torch.float16
+            add = torch.compile(lambda n: n / 2 + torch.ones(1), backend="eager", fullgraph=True)
+            assert add(torch.arange(2)).dtype is torch.float16
+            assert add(torch.ones(2, dtype=torch.float32)).dtype is torch.float32
         assert torch.compile(make, backend="eager", fullgraph=True)().dtype is torch.float32
     """)

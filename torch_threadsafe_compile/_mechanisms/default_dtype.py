@@ -11,8 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import wrapt
-
+from .edits import FunctionWrapper
 from .overlay import pop_overlay, push_overlay
 
 # These are told the dtype at once: most draw random numbers, or may be large.
@@ -46,10 +45,11 @@ def own_default_dtype() -> Iterator[None]:
         return
     torch = sys.modules["torch"]
     with contextlib.ExitStack() as stack:
-        for name, wrapper in (("get_default_dtype", _get), ("set_default_dtype", _set)):
+        wrappers = {"get_default_dtype": _get, "set_default_dtype": _set, "finfo": _finfo}
+        for name, wrapper in wrappers.items():
             # An import inside the block may keep this for good, as Dynamo's does in its tables.
             # So it compares equal to torch's function, and acts like it outside the block.
-            function = wrapt.FunctionWrapper(getattr(torch, name), wrapper)
+            function = FunctionWrapper(getattr(torch, name), wrapper)
             push_overlay(torch, name, function)
             stack.callback(pop_overlay, torch, name, function)
         # `object.__init__` refuses arguments once the class has an `__init__`.
@@ -65,6 +65,10 @@ def own_default_dtype() -> Iterator[None]:
 
 def _get(get_shared: Callable[..., Any], _self: object, _args: Any, _kwargs: Any) -> Any:
     return _here.dtype or get_shared()
+
+
+def _finfo(finfo: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> Any:
+    return finfo(*args, **kwargs) if args or kwargs or not _here.dtype else finfo(_here.dtype)
 
 
 def _set(set_shared: Callable[..., Any], _self: object, args: Any, kwargs: Any) -> None:
@@ -102,20 +106,33 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     mine, shared = _here.dtype, torch._C.get_default_dtype()
     if mine in (None, shared) or kwargs.get("dtype") or kwargs.get("out") is not None:
         return function(*args, **kwargs)
-    name = getattr(function, "__name__", "").partition(".")[0]  # an aten op has its overload there
-    has_own_dtype = any(map(_decides_dtype, _leaves([*args, *kwargs.values()])))
+    name = _name_of(function)
+    values = _leaves([*args, *kwargs.values()])
+    has_own_dtype = any(_decides_dtype(value, name in _DATA_FACTORIES) for value in values)
     if name in _FLOAT_FACTORIES and not has_own_dtype:
         return function(*args, **kwargs | {"dtype": mine})
     result = function(*args, **kwargs)
     if (has_own_dtype and name not in _SCALAR_FACTORIES) or not isinstance(result, torch.Tensor):
         return mine if name == "result_type" and result is shared and not has_own_dtype else result
-    if result.dtype not in (shared, shared.to_complex()):
+    if result.dtype not in (shared, _to_complex(shared)):
         return result
     # Converting the result would round differently, so the call is made again.
     if name in _SCALAR_FACTORIES or name in _DATA_FACTORIES:
-        dtype = mine.to_complex() if result.is_complex() else mine
+        dtype = _to_complex(mine) if result.is_complex() else mine
         return function(*args, **kwargs | {"dtype": dtype})
     return result if name in _CONVERSIONS else _promoted(function, args, kwargs)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", "")).partition(".")[0]  # without an aten op's overload
+
+
+def _to_complex(dtype: Any) -> Any:
+    return dtype.to_complex()
+
+
+for _untraceable in (_name_of, _to_complex):  # a compile inside the block traces the mode
+    vars(_untraceable)["_dynamo_marked_constant"] = True
 
 
 def _promoted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -126,7 +143,7 @@ def _promoted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
 
     def promote(value: Any) -> Any:
         if torch.is_tensor(value):
-            is_condition = function.__name__ == "where" and value.dtype is torch.bool
+            is_condition = _name_of(function) == "where" and value.dtype is torch.bool
             return value if is_condition else value.to(_here.dtype)
         is_operand = not has_tensors and isinstance(value, int | float)
         return torch.tensor(value, dtype=_here.dtype, device="cpu") if is_operand else value
@@ -139,10 +156,11 @@ def _leaves(values: Any) -> Iterator[Any]:
         yield from _leaves(value) if isinstance(value, list | tuple) else [value]
 
 
-def _decides_dtype(value: Any) -> bool:
+def _decides_dtype(value: Any, is_data: bool) -> bool:
     """Whether it is a dtype, or an array of torch's or NumPy's that holds more than integers."""
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
         return bool(value.is_floating_point() or value.is_complex() or value.is_quantized)
     kind = getattr(getattr(value, "dtype", None), "kind", None)
-    return isinstance(value, torch.dtype) or kind in ("f", "c")
+    is_number = not is_data and not hasattr(value, "__len__")  # NumPy's count as Python's
+    return isinstance(value, torch.dtype) or (kind in ("f", "c") and not is_number)

@@ -1,7 +1,9 @@
 """Plain edits: set an attribute, wrap a function, or call two functions."""
 
+import copy
 import importlib
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -94,11 +96,46 @@ class WrapFunction(Layer):
         if not callable(function):
             raise Unsupported(f"{name} is not a function")
         hide_from_dynamo(wrapper, Layer.is_active, _MethodWrapper.__call__)
-        kind = _MethodWrapper if isinstance(owner, type) else wrapt.FunctionWrapper
+        kind = _MethodWrapper if isinstance(owner, type) else FunctionWrapper
         super().__init__(owner, name, kind(function, wrapper, enabled=self.is_active))
 
 
-class _MethodWrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+class FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """wrapt's wrapper, which is pickled and copied by reference, as a function is."""
+
+    class __bound_function_wrapper__(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+        def __reduce_ex__(self, _protocol: object) -> Any:
+            if (owner := getattr(self, "__self__", None)) is None:
+                return _by_name(self)
+            return getattr, (owner, self.__name__)
+
+        def __copy__(self) -> Any:
+            return self
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            if (owner := getattr(self, "__self__", None)) is None:
+                return self
+            return getattr(copy.deepcopy(owner, memo), self.__name__)
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        return _by_name(self)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, _memo: object) -> Any:
+        return self
+
+
+def _by_name(function: Any) -> Any:
+    # The qualified name of a builtin of torch's includes a class that no module has.
+    name = function.__qualname__ if inspect.isfunction(function) else function.__name__
+    path = f"{function.__module__}:{name}"
+    # pickle insists on the very object, but each lookup of a method gives a new wrapper.
+    return name if pkgutil.resolve_name(path) is function else (pkgutil.resolve_name, (path,))
+
+
+class _MethodWrapper(FunctionWrapper):
     """wrapt finds no instance in a call of what another package took from the class's dict."""
 
     def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
+from . import tasks
 from .block import Block, Steps
 from .counters import log, waiting
 from .edits import hide_from_dynamo
@@ -267,6 +268,44 @@ class PlainLock(FairLock):
 
     def _may_share(self, _hold: Hold) -> bool:
         return False
+
+
+class StrictLock(FairLock):
+    """For state that would crash or give wrong results if shared. A deadlock raises an error."""
+
+    _looks_at_a_cycle = 8  # more than any lock that can give way
+
+    def __init__(self, purpose: str) -> None:
+        super().__init__(purpose)
+        self._taken: weakref.WeakKeyDictionary[Hold, tuple[tasks.Task, int]]
+        self._taken = weakref.WeakKeyDictionary()  # by which task, and when
+
+    def acquire(self, hold: Hold, *, wait: bool = True) -> None:
+        super().acquire(hold, wait=wait)
+        self._taken[hold] = tasks.current().worker, next(tasks.ticks)
+
+    def _may_share(self, hold: Hold) -> bool:
+        if self._fits(hold):  # only the queue is in its way
+            return True
+        if all(map(self._waits_for_me, self._blockers(hold))):
+            raise RuntimeError(
+                f"Deadlock: only one thread at a time can use {self._purpose}, and the thread that "
+                "does is waiting for this one. End its block first. It is at:\n"
+                + _format(other.thread for other in self._holds)
+            )
+        return False
+
+    def _waits_for_me(self, hold: Hold) -> bool:
+        """Whether it joins this thread, or waits without a timeout since it started this task."""
+        frames = frames_of(hold.thread)
+        waits = list(itertools.takewhile(lambda it: module_of(it) == "threading", frames))
+        if not waits or waits[-1].f_locals.get("timeout", 0) is not None:
+            return False
+        if waits[-1].f_code.co_name == "join":
+            return waits[-1].f_locals["self"] is threading.current_thread()
+        holder, taken = self._taken.get(hold, (None, 0))
+        lineage = itertools.pairwise(tasks.current().lineage())
+        return any(parent.worker is holder and task.began > taken for task, parent in lineage)
 
 
 def report_long_wait(

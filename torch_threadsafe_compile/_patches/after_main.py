@@ -14,9 +14,7 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
-from .._mechanisms.edits import Layer, WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import FunctionWrapper, Layer, WrapFunction, hide_from_dynamo
 from .._mechanisms.threads import is_stdlib, is_within, module_of
 from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch, require
@@ -113,7 +111,7 @@ def _only_with_workers(pools: type, name: str) -> Layer:
                 return False
         return use(*args, **kwargs)
 
-    layer = Layer(pools, name, wrapt.FunctionWrapper(vars(pools)[name], wrapper))
+    layer = Layer(pools, name, FunctionWrapper(vars(pools)[name], wrapper))
     return layer
 
 

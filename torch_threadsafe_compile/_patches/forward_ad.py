@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._mechanisms.edits import Actions, WrapFunction, hide_from_dynamo
-from .._mechanisms.fair_lock import FairLock, Hold
+from .._mechanisms.fair_lock import Hold, StrictLock
 from .._mechanisms.inherited import Inherited
 from .._mechanisms.per_thread import per_thread_globals
 from .._mechanisms.threads import after_fork, single_threaded
@@ -26,7 +26,7 @@ class _Level:
 
     def __init__(self, torch_c: Any) -> None:
         self._functorch, self._leave = torch_c._functorch, torch_c._exit_dual_level
-        self._lock, self._mine = FairLock("forward AD"), Inherited[list[Hold]](list)
+        self._lock, self._mine = StrictLock("forward AD"), Inherited[list[Hold]](list)
         self._users: set[Hold] = set()
 
     def enter(self, enter: Callable[[], int], _self: None, _args: Any, _kwargs: Any) -> int:

@@ -13,11 +13,16 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.default_dtype import own_default_dtype
-from .._mechanisms.edits import Layer, SetAttribute, View, WrapFunction, hide_from_dynamo
+from .._mechanisms.edits import (
+    FunctionWrapper,
+    Layer,
+    SetAttribute,
+    View,
+    WrapFunction,
+    hide_from_dynamo,
+)
 from .._mechanisms.overlay import assign, assignments_per_thread
 from .._mechanisms.per_thread import per_thread_globals
 from .._mechanisms.wrappers import own_function
@@ -68,7 +73,7 @@ def _wrap_class_method(cls: type, name: str) -> Edit:
     def is_active() -> bool:
         return layer.is_active()
 
-    wrapper = wrapt.FunctionWrapper(require(cls, name), _call_with_own_dtype, enabled=is_active)
+    wrapper = FunctionWrapper(require(cls, name), _call_with_own_dtype, enabled=is_active)
     layer = Layer(cls, name, wrapper)
     return layer
 

@@ -16,7 +16,7 @@ from .._mechanisms.block import Block
 from .._mechanisms.block_wrapper import MakeBlock, WrapBlock
 from .._mechanisms.code_swap import rebind_globals
 from .._mechanisms.edits import View, WrapFunction, hide_from_dynamo
-from .._mechanisms.fair_lock import FairLock, Hold
+from .._mechanisms.fair_lock import FairLock, Hold, StrictLock
 from .._mechanisms.global_lock import GlobalLockGuard
 from .._mechanisms.serialized import Serialized, Setting, may_wait, mutex
 from .._mechanisms.wrappers import callers_of, own_function
@@ -155,7 +155,7 @@ def _plan(torch: Any) -> list[Edit]:
 
 def _plan_profiler(profiler: ModuleType) -> list[Edit]:
     """Kineto has one session for the process. A second one cancels the first, or crashes."""
-    lock = FairLock("profiling")
+    lock = StrictLock("profiling")
 
     def prepare(prepare: Callable[..., Any], profile: Any, args: Any, kwargs: Any) -> Any:
         hold = vars(profile).setdefault("_hold", Hold())

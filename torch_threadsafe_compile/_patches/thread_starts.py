@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._mechanisms import tasks, threads
+from .._mechanisms import module_copies, tasks, threads
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch
@@ -40,6 +40,7 @@ def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwarg
         for action in threads.on_start:
             action()
     tasks.note_start(thread)
+    module_copies.share_with(vars(thread)["_threadsafe_task"])
     start(*args, **kwargs)
 
 
@@ -59,7 +60,7 @@ def _plan(_torch: ModuleType) -> list[Edit]:
 
 
 def _as_task(function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(tasks.run_in_pool, tasks.starter(), function)
+    return functools.partial(tasks.run_in_pool, tasks.starter(), module_copies.sharing(function))
 
 
 def _submit(submit: Callable[..., Any], _executor: object, args: Any, kwargs: Any) -> Any:

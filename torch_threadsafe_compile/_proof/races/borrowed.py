@@ -1,5 +1,7 @@
 """torch's temporary state on a model or a fake mode that threads share."""
 
+import contextlib
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -68,6 +70,25 @@ def model_beside_its_aot_export() -> None:
     from torch._functorch import aot_autograd
 
     _serve_beside(lambda model: aot_autograd.aot_export_module(model, (X,), trace_joint=False))
+
+
+@race("onnx_exported_module", "in eval mode")
+def model_beside_its_onnx_export() -> None:
+    class Stop(Exception):
+        """Ends the export before it needs the onnx package."""
+
+    model = nn.Sequential(nn.Dropout())
+
+    def export(pause: Pause) -> None:
+        def pause_and_stop(*_: object) -> None:
+            pause()
+            raise Stop
+
+        model.register_forward_pre_hook(pause_and_stop)
+        with contextlib.suppress(Stop):
+            torch.onnx.export(model, (X,), os.devnull, dynamo=False)
+
+    assert while_parked(export, lambda: model[0].training), "the model is in eval mode"
 
 
 @race("fake_mode_state", "on the meta device")
