@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -132,7 +133,7 @@ def test_functional_call_gives_what_it_gives_in_place():
             assert all(map(same, gradients(model), results)), model
         compiles.append(len(backend.compiles))
     assert compiles[0] == compiles[1]
-    assert log.getvalue().count("cannot be copied") == 3
+    assert re.findall(r"A (\w+) cannot be", log.getvalue()) == ["Helped", "ReadsDicts", "Keyed"]
 
 
 @fresh

@@ -30,6 +30,11 @@ _DATA_FACTORIES = {
 }
 
 
+class _Wrapper(FunctionWrapper):
+    # Dynamo fails on an object whose `__dict__` is that of a class, as `finfo` is.
+    __dict__ = property(lambda _self: {})  # type: ignore[assignment]
+
+
 class _Here(threading.local):
     dtype: Any = None
 
@@ -49,7 +54,7 @@ def own_default_dtype() -> Iterator[None]:
         for name, wrapper in wrappers.items():
             # An import inside the block may keep this for good, as Dynamo's does in its tables.
             # So it compares equal to torch's function, and acts like it outside the block.
-            function = FunctionWrapper(getattr(torch, name), wrapper)
+            function = _Wrapper(getattr(torch, name), wrapper)
             push_overlay(torch, name, function)
             stack.callback(pop_overlay, torch, name, function)
         # `object.__init__` refuses arguments once the class has an `__init__`.

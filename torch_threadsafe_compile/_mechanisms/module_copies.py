@@ -249,13 +249,15 @@ def _outside_references(module: Any) -> Iterator[tuple[Any, list[Any]]]:
     for helper in list(vars(module).values()):
         kind = type(helper)
         is_rebound = kind in _CALLABLES or kind in _CONTAINERS
-        if kind.__dictoffset__ and not is_rebound and not isinstance(helper, not_helpers):
+        is_helper = kind.__dictoffset__ and not is_rebound and not _is_torchs(kind)
+        if is_helper and not isinstance(helper, not_helpers):
             readers = [forward, *vars(kind).values()]
             yield from ((value, readers) for value in list(vars(helper).values()))
 
 
 def _is_torchs(defined: Any) -> bool:
-    return str(getattr(defined, "__module__", "")).startswith(("torch.nn.", "torch.ao.", "torch._"))
+    packages = ("torch.nn", "torch.ao", "torch.fx", "torch.export", "torch._")
+    return str(getattr(defined, "__module__", "")).startswith(packages)
 
 
 def _names_in(function: Any) -> frozenset[str]:
@@ -270,7 +272,7 @@ def _names_in_code(code: CodeType) -> frozenset[str]:
 
 
 def _reads_dicts(function: Any) -> bool:
-    return not _names_in(function).isdisjoint(("_parameters", "_buffers", "__dict__", "vars"))
+    return not _names_in(function).isdisjoint(("_parameters", "_buffers"))
 
 
 @functools.cache
