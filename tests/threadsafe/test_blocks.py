@@ -240,6 +240,6 @@ def test_wrapped_functions_are_pickled_and_copied_by_reference():
     library.enable(strict=True)
     for function in (torch.ao.quantization.utils.get_fqn_to_example_inputs, threading.Thread.start):
         assert pickle.loads(pickle.dumps(function)) == copy.deepcopy(function) == function
-    method = torch.autograd.profiler.profile().__exit__
+    method = torch.autograd.set_detect_anomaly(False).__enter__
     for copied in (pickle.loads(pickle.dumps(method)), copy.deepcopy(method)):
         assert type(copied) is type(method) and copied.__self__ is not method.__self__

@@ -113,7 +113,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         return function(*args, **kwargs)
     name = _name_of(function)
     values = _leaves([*args, *kwargs.values()])
-    has_own_dtype = any(_decides_dtype(value, name in _DATA_FACTORIES) for value in values)
+    has_own_dtype = True in [_decides_dtype(value, name in _DATA_FACTORIES) for value in values]
     if name in _FLOAT_FACTORIES and not has_own_dtype:
         return function(*args, **kwargs | {"dtype": mine})
     result = function(*args, **kwargs)
@@ -156,9 +156,9 @@ def _promoted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     return function(*map(promote, args), **{key: promote(it) for key, it in kwargs.items()})
 
 
-def _leaves(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from _leaves(value) if isinstance(value, list | tuple) else [value]
+def _leaves(value: Any) -> list[Any]:
+    is_nested = isinstance(value, (list, tuple))
+    return [leaf for item in value for leaf in _leaves(item)] if is_nested else [value]
 
 
 def _decides_dtype(value: Any, is_data: bool) -> bool:
