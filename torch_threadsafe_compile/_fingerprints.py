@@ -43,6 +43,7 @@ def dependencies(patch: Patch, edits: Sequence[Edit]) -> Dependencies:
         elif isinstance(edit, Layer):
             functions += edit.wrapped_functions()
     names = {f"{it.__globals__.get('__name__')}:{it.__code__.co_qualname}" for it in functions}
+    names = {name.partition(".<locals>")[0] for name in names}  # which closures exist varies
     return Dependencies(
         {name for name in names if re.match("torch[.:]", name)} | set(patch.depends_on),
         patch.emulates or any(isinstance(edit, SwapCode) for edit in edits),
@@ -60,7 +61,7 @@ def fingerprint(name: str) -> str:
     path = torch_folder().parent.joinpath(*module.split("."))
     path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     text = path.read_text("utf-8") if path.is_file() else ""
-    for part in qualname.replace(".<locals>", "").split("."):
+    for part in qualname.split("."):
         text = "".join(found[0] for found in re.finditer(_DEFINITION.format(part), text, re.M))
     code = re.sub(r"^ *(#.*)?\n|  # .*", "", text, flags=re.M)
     return hashlib.sha256(code.encode()).hexdigest()[:10] if code else ABSENT

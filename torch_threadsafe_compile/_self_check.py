@@ -22,11 +22,9 @@ _NOT_PASSED_ON = (SKIP, "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_LOGS", "TORCH_T
 def failure_of(patch: str, *, is_invasive: bool) -> str | None:
     """Why the patch must be left out, or None. With no check, only an invasive one must."""
     outcomes = _outcomes()
-    if isinstance(outcomes, dict) and patch in outcomes:
-        return outcomes[patch]
-    if is_invasive:
-        return outcomes if isinstance(outcomes, str) else "the check did not reach it"
-    return None
+    if isinstance(outcomes, dict):
+        return outcomes.get(patch)
+    return outcomes if is_invasive else None
 
 
 def summary() -> str:

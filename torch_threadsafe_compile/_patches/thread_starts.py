@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._mechanisms import tasks, threads
+from .._mechanisms import module_copies, tasks, threads
 from .._mechanisms.edits import WrapFunction, hide_from_dynamo
 from .._mechanisms.wrappers import callers_of
 from .._patch import Edit, Patch
@@ -40,6 +40,7 @@ def _start(start: Callable[[], None], thread: threading.Thread, args: Any, kwarg
         for action in threads.on_start:
             action()
     tasks.note_start(thread)
+    module_copies.share_with(vars(thread)["_threadsafe_task"])
     start(*args, **kwargs)
 
 
@@ -58,10 +59,14 @@ def _plan(_torch: ModuleType) -> list[Edit]:
     ]
 
 
+def _as_task(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tasks.for_pool(module_copies.sharing(function))
+
+
 def _submit(submit: Callable[..., Any], executor: object, args: Any, kwargs: Any) -> Any:
     if type(executor).__name__ == "InterpreterPoolExecutor":  # its tasks share no torch with us
         return submit(*args, **kwargs)
-    return submit(*map(tasks.for_pool, args[:1]), *args[1:], **kwargs)
+    return submit(*map(_as_task, args[:1]), *args[1:], **kwargs)
 
 
 def _plan_executor(executors: ModuleType) -> list[Edit]:
@@ -72,7 +77,7 @@ def _with_task(method: Callable[..., Any], pool: object, args: Any, kwargs: Any)
     if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
         return method(*args, **kwargs)
     if "func" in kwargs:
-        return method(*args, **{**kwargs, "func": tasks.for_pool(kwargs["func"])})
+        return method(*args, **{**kwargs, "func": _as_task(kwargs["func"])})
     return _submit(method, pool, args, kwargs)
 
 
