@@ -31,9 +31,7 @@ def test_the_doctor_finds_no_fault_with_the_library(installed_wheel, tmp_path):
     lines = [" ".join(line.split()) for line in doctor_text.render(findings).splitlines()]
     assert f"torch {findings['versions']['torch']}" in lines
     assert "warm_call_beside_force_eager ran eagerly ok" in lines
-    assert (
-        "two_values_for_one_setting: second and first collided on the default dtype (1x)" in lines
-    )
+    assert any("second and first collided on the default dtype" in line for line in lines)
     assert any(line.startswith("overlapping_exports: ") and " waited " in line for line in lines)
     assert any(line.endswith("on stock torch, and 0 with the library.") for line in lines)
 

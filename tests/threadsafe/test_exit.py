@@ -62,7 +62,7 @@ def test_a_thread_may_be_in_a_random_operator_while_a_finalizer_draws():
         library.enable(strict=True)
         drawing = threading.Event()
         kept.append(torch.get_rng_state())  # draws are counted, with the lock held
-        rng_streams.DefaultGenerator._count_and_draw = lambda *_: poll_for_good(drawing)
+        rng_streams.DefaultGenerator._step_and_draw = lambda *_: poll_for_good(drawing)
         spawn(torch.rand, 1)
         wait(drawing)
         during_finalization(lambda: (threading.Event().wait(0.1), torch.rand(1)))
