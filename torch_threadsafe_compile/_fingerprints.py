@@ -21,13 +21,13 @@ from ._patch import Edit, Patch
 RECORD = Path(__file__).with_name("fingerprints.json")
 ABSENT = "absent"
 # The header, and each later line that is blank, a comment, indented further or ends the header.
-_DEFINITION = r"^( *)(?:def|class) {}\b.*\n(?:(?:\1[ )].*| *#.*)?\n)*"
+_DEFINITION = r"^( *)(?:def|class) {}\b.*\n(?:(?:\1[ )\]].*| *#.*)?\n)*"
 
 
 @functools.cache
 def recorded() -> dict[str, dict[str, list[str]]]:
     """The releases that have each fingerprint, by `module:qualname`."""
-    return json.loads(RECORD.read_text())  # type: ignore[no-any-return]
+    return dict(json.loads(RECORD.read_text())) if RECORD.is_file() else {}  # as in a frozen app
 
 
 class Dependencies(NamedTuple):
@@ -57,14 +57,27 @@ def match_a_release(names: Iterable[str]) -> bool:
 
 @functools.cache
 def fingerprint(name: str) -> str:
+    code = re.sub(r"^ *(#.*)?\n|  # .*", "", source_of(name), flags=re.M)
+    return hashlib.sha256(code.encode()).hexdigest()[:10] if code else ABSENT
+
+
+def source_of(name: str) -> str:
+    """Without its long strings. To parse the files instead would add seconds to start-up."""
     module, _, qualname = name.partition(":")
-    path = torch_folder().parent.joinpath(*module.split("."))
-    path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-    text = path.read_text("utf-8") if path.is_file() else ""
+    text = _without_long_strings(path_of(module))
     for part in qualname.split("."):
         text = "".join(found[0] for found in re.finditer(_DEFINITION.format(part), text, re.M))
-    code = re.sub(r"^ *(#.*)?\n|  # .*", "", text, flags=re.M)
-    return hashlib.sha256(code.encode()).hexdigest()[:10] if code else ABSENT
+    return text
+
+
+def path_of(module: str) -> Path:
+    path = torch_folder().parent.joinpath(*module.split("."))
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+@functools.lru_cache(maxsize=4)
+def _without_long_strings(path: Path) -> str:
+    return "".join(path.read_text("utf-8").split('"""')[::2]) if path.is_file() else ""
 
 
 def torch_folder() -> Path:

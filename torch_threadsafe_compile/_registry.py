@@ -61,12 +61,14 @@ class Registry:
         names = [patch.name for patch in self._patches]
         return _users.checked_options(names, strict, skip, allow_untested)
 
-    def add_user(self, options: Options, caller: Caller | None) -> User:
+    def add_user(
+        self, options: Options, caller: Caller | None, *, is_automatic: bool = False
+    ) -> User:
         _warn_without_gil()
         self._watch_imports()
-        user = User(options, caller)
+        user = User(options, caller, is_automatic)
         with self._lock:
-            self._users.insert(0 if caller is _users.AUTOMATIC else len(self._users), user)
+            self._users.insert(0 if is_automatic else len(self._users), user)
             try:
                 self.reconcile()
                 self._report(options.strict)
@@ -113,7 +115,7 @@ class Registry:
         if self._users:
             self._watch_imports()
         with self._lock:
-            self._reinstall()
+            self.reconcile()
             return {patch.name: self._status_of(patch) for patch in self._patches}
 
     def _status_of(self, patch: Patch) -> PatchStatus:

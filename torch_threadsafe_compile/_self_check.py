@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,9 @@ from ._fingerprints import fingerprint, recorded, torch_folder
 from ._mechanisms.counters import log
 
 _TIMEOUT = 300  # seconds
-HUNG = "hung"
+_FROM_A_BUSY_MACHINE = re.compile("process hung|Killed")
 # They would spoil the check, or be spoilt by it.
-_NOT_PASSED_ON = (SKIP, "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_LOGS", "TORCH_TRACE", "PYTHON")
+_NOT_PASSED_ON = (SKIP, "TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_LOGS", "TORCH_TRACE")
 
 
 def failure_of(patch: str, *, is_invasive: bool) -> str | None:
@@ -51,7 +52,7 @@ def _outcomes() -> dict[str, str | None] | str:
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         detail = (getattr(error, "stderr", None) or str(error)).strip().rpartition("\n")[2]
         return f"the check could not run: {detail}"
-    if not any(HUNG in (failure or "") for failure in outcomes.values()):  # as a busy machine may
+    if not _FROM_A_BUSY_MACHINE.search(json.dumps(outcomes)):
         with contextlib.suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)
             cache.write_text(json.dumps(outcomes))  # a torn file is no JSON, and is made anew
@@ -62,9 +63,12 @@ def _run() -> dict[str, str | None]:
     if getattr(sys, "frozen", False) or not sys.executable:
         raise OSError("this program cannot start Python")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_PASSED_ON)}
-    paths = [str(Path(__file__).parent.parent), *filter(None, sys.path[1:])]
     environment |= {SWITCH: "0", ALLOW_UNTESTED: "1", "CUDA_VISIBLE_DEVICES": ""}
-    environment["PYTHONPATH"] = os.pathsep.join([str(torch_folder().parent), *paths])
+    environment |= dict.fromkeys(("PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT"), "")
+    # The script's folder comes first, and may hold a `profile.py` or the like of the user's.
+    first, *paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+    homes = [str(torch_folder().parent), str(Path(__file__).parent.parent)]
+    environment["PYTHONPATH"] = os.pathsep.join([first] * (first in homes) + paths + homes)
     command = [sys.executable, "-P", "-m", f"{__package__}._proof.self_check"]
     result = subprocess.run(
         command,

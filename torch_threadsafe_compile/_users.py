@@ -28,6 +28,7 @@ class User:
 
     options: Options
     caller: Caller | None
+    is_automatic: bool = False
 
 
 def checked_options(
@@ -59,19 +60,13 @@ def caller() -> Caller:
 
 
 def taken_back(users: Sequence[User], by: Caller, known_packages: set[str]) -> User | None:
-    """The latest call that is most like the caller's own.
+    """The calling package's latest call, preferring those from the same module and thread.
 
-    A package that has enabled before takes back only its own calls, or the automatic one.
+    Failing that, it is the latest of all, or the automatic one if the package has enabled before.
     """
-
-    def likeness(user: User) -> tuple[bool, ...]:
-        pairs = list(zip(user.caller or (), by, strict=False))
-        return tuple(pairs[0][0] == by.package and mine == theirs for mine, theirs in pairs)
-
-    calls = [user for user in reversed(users) if user.caller]
-    if by.package in known_packages:
-        calls = [user for user in calls if user.caller and user.caller.package in (by.package, "")]
-    return max(calls, key=likeness, default=None)
-
-
-AUTOMATIC = Caller("", "", 0)
+    calls = {user: user.caller for user in reversed(users) if user.caller}
+    if own := [user for user in calls if calls[user].package == by.package]:
+        explicit = [user for user in own if not user.is_automatic] or own
+        return max(explicit, key=lambda user: (calls[user] == by, calls[user].module == by.module))
+    is_stranger = by.package not in known_packages
+    return next((user for user in calls if is_stranger or user.is_automatic), None)

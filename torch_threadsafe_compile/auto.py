@@ -7,4 +7,4 @@ from . import _REGISTRY, _users
 
 __all__: list[str] = []
 
-_REGISTRY.add_user(_REGISTRY.checked_options(), _users.AUTOMATIC)
+_REGISTRY.add_user(_REGISTRY.checked_options(), _users.caller(), is_automatic=True)

@@ -110,8 +110,7 @@ class Users(RuleBasedStateMachine):
     @invariant()
     def torch_is_as_its_users_asked(self):
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
-            thread.join(PATIENCE)  # a skip waits for them, and then for the next trace or enable()
-        library._REGISTRY.reconcile()
+            thread.join(PATIENCE)  # a skip waits for them
         skipped = {name for name, it in library.status().items() if it["state"] == "skipped"}
         assert skipped == set().union(*(skip for _, skip in self.users))
         assert (states() == {"disabled"}) == (snapshot() == self.stock) == (not self.users)

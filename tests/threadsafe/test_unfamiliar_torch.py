@@ -1,5 +1,7 @@
 """What becomes of the patches on a torch that we have not tested."""
 
+import ast
+import functools
 import inspect
 import json
 import os
@@ -42,6 +44,7 @@ def test_what_a_patch_depends_on_exists_in_some_release():
 def test_a_fingerprint_follows_code_but_not_comments(tmp_path):
     def fingerprint(source):
         (tmp_path / "torch.py").write_text(source)
+        _fingerprints._without_long_strings.cache_clear()
         with mock.patch.object(_fingerprints, "torch_folder", lambda: tmp_path / "torch"):
             return _fingerprints.fingerprint.__wrapped__("torch:Tracer.trace")
 
@@ -52,6 +55,22 @@ def test_a_fingerprint_follows_code_but_not_comments(tmp_path):
     assert set(map(fingerprint, same)) == {fingerprint(source)}
     assert fingerprint(source.replace("b = 2", "b = 3")) != fingerprint(source)
     assert fingerprint(source.replace("Tracer", "Other")) == _fingerprints.ABSENT
+
+
+def test_a_fingerprint_covers_a_definition_to_its_last_line():
+    parse = functools.cache(lambda path: ast.parse(path.read_text()))
+    for name in _fingerprints.recorded():
+        module, _, qualname = name.partition(":")
+        if not (path := _fingerprints.path_of(module)).is_file():
+            continue
+        node = parse(path)
+        for part in qualname.split("."):
+            node = next(
+                (it for it in getattr(node, "body", ()) if getattr(it, "name", "") == part), None
+            )
+        if node:
+            last_line = path.read_text().split("\n")[node.end_lineno - 1].rpartition('"""')[2]
+            assert f"{last_line}\n" in _fingerprints.source_of(name), name
 
 
 def changed_torch(folder, changes):
@@ -71,7 +90,8 @@ def changed_torch(folder, changes):
 
 
 SCRIPT = """
-import json
+import json, pathlib, sys
+sys.path.append(pathlib.Path("no string"))
 import torch_threadsafe_compile as library
 library.enable()
 import torch

@@ -33,6 +33,16 @@ def test_disable_takes_back_the_callers_own_enable():
 
 
 @fresh
+def test_the_importer_of_auto_takes_that_back():
+    as_module("app", "import torch_threadsafe_compile.auto")
+    as_module("other", "library.enable(skip='stance')")
+    as_module("app", "library.disable()")
+    assert skipped() == {"stance"}
+    as_module("other", "library.disable()")
+    assert states() == {"disabled"}
+
+
+@fresh
 def test_a_change_of_options_lifts_nothing_under_a_running_thread():
     library.enable(strict=True, skip="stance")
     gate, log = Gate(), library_log()
