@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.harness import PATIENCE, in_fresh_process
-from torch_threadsafe_compile._proof.races.support import Counting
+from torch_threadsafe_compile._proof.races.support import Counting, keep_cuda_stand_in_alive
 
 from .test_examples import run_example
 
@@ -14,6 +14,7 @@ TRIALS, STEPS = 4, 3
 
 
 def search_in_step(*flags):
+    keep_cuda_stand_in_alive()
     runs, barrier = itertools.count(), threading.Barrier(TRIALS)
 
     def meet_the_others():

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_threadsafe_compile as library
 from tests.harness import PATIENCE, Gate, spawn, spawn_until
+from torch_threadsafe_compile._mechanisms import threads
 from torch_threadsafe_compile._proof.races.support import (
     Pausing,
     X,
@@ -109,7 +110,7 @@ class Users(RuleBasedStateMachine):
     @precondition(lambda self: not self.parked)
     @invariant()
     def torch_is_as_its_users_asked(self):
-        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        for thread in set(threading.enumerate()) - {threading.current_thread(), *threads.helpers}:
             thread.join(PATIENCE)  # a skip waits for them
         skipped = {name for name, it in library.status().items() if it["state"] == "skipped"}
         assert skipped == set().union(*(skip for _, skip in self.users))
