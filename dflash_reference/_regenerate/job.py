@@ -70,9 +70,9 @@ class Job:
         return result
 
     def _require_settings(self, journal: Journal) -> None:
-        settings = self._engine.writer | self._decoding.by_flag()
-        if (default := journal.recall(DEFAULT_DTYPE)) and settings.get("--dtype") == default:
-            del settings["--dtype"]  # naming it changes nothing
+        settings = self._engine.writer | self._decoding.stored()
+        if (default := journal.recall(DEFAULT_DTYPE)) and settings.get("dtype") == default:
+            del settings["dtype"]  # naming it changes nothing
         journal.require(settings)
 
     def _result(self) -> Regeneration:

@@ -10,11 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from .._changes import differences
 from .._errors import InputError, writing
+from .._migrations import migrate_journal
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _START = b'{"format_version": '
 _OFFSET_BYTES = 8
 _SECONDS_BETWEEN_SYNCS = 5.0
@@ -53,15 +55,14 @@ class Journal:
             yield journal
 
     def require(self, settings: Mapping[str, Any]) -> None:
-        """These decide the answers, so they must be what they were for the earlier rows."""
-        changes = [
-            f"{name} changed from {self._settings[name]} to {value}"
-            for name, value in settings.items()
-            if self._settings.get(name, value) != value
-        ]
-        if changes:
+        """Record settings that decide the answers, or raise if the earlier rows had others."""
+        if self._size and (changes := differences(self._settings, settings)):
             raise cannot_resume("; ".join(changes))
         self._settings.update(settings)
+
+    def remember(self, name: str, value: Any) -> Any:
+        """Record a value that may change later, and return the one that the first row had."""
+        return self._settings.setdefault(name, value)
 
     def recall(self, name: str) -> Any:
         """What `require` was given for the earlier rows, if anything."""
@@ -115,7 +116,7 @@ class Journal:
         try:
             header = json.loads(line)
             if header["format_version"] <= FORMAT_VERSION:
-                return dict(header["settings"])
+                return dict(migrate_journal(header)["settings"])
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{self.path} is damaged: choose another --out") from None
         raise InputError(f"a newer release wrote {self.path}: upgrade this package")

@@ -105,9 +105,7 @@ class LocalEngine:
 
 def _note_default(dtype: str, journal: Journal) -> None:
     """A run may move to another kind of device, whose default differs."""
-    first = journal.recall(DEFAULT_DTYPE) or dtype
-    journal.require({DEFAULT_DTYPE: first})
-    if first != dtype:
+    if (first := journal.remember(DEFAULT_DTYPE, dtype)) != dtype:
         _log.warning(
             "This run began in %s, and goes on in %s, the default of this device. "
             "To keep the precision, give --dtype %s.",

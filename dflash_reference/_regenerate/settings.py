@@ -9,7 +9,7 @@ from .._config import DTYPES, DType, check_sampling, check_setting, flag, plain
 from .._errors import InputError
 
 MAX_NEW_TOKENS = 2048
-DEFAULT_DTYPE = "the default dtype"  # in the journal of a run that began without --dtype
+DEFAULT_DTYPE = "default_dtype"  # in the journal of a run that began without --dtype
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Decoding:
         check_setting("max_new_tokens", self.max_new_tokens, minimum=1)
         check_sampling(self.temperature, self.top_p, self.top_k, self.seed)
 
-    def by_flag(self) -> dict[str, Any]:
-        return {flag(name): plain(value) for name, value in vars(self).items()}
+    def stored(self) -> dict[str, Any]:
+        return {name: plain(value) for name, value in vars(self).items()}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class InProcess:
     def writer(self) -> dict[str, Any]:
         folder = os.path.expanduser(self.target)
         name = os.path.realpath(folder) if os.path.isdir(folder) else self.target
-        return {"--server": "absent", "--target": name, "--dtype": self.dtype}
+        return {"server": False, "target": name, "model": None, "dtype": self.dtype}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Served:
     @property
     def writer(self) -> dict[str, Any]:
         """Not the address: a server may move."""
-        return {"--server": "given", "--target": self.target, "--model": self.served_name}
+        return {"server": True, "target": self.target, "model": self.served_name, "dtype": None}
 
 
 def choose_engine(target: str, **options: Any) -> InProcess | Served:

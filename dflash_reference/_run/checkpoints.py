@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from .._errors import InputError, one_line, writing
+from .._migrations import migrate_checkpoint
 from .._storage import (
     UNFINISHED,
     HostTensor,
@@ -28,7 +29,7 @@ from .._storage import (
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD_FILE, _STATE_FILE = "checkpoint.json", "state.safetensors"
 
 
@@ -39,7 +40,7 @@ class Record:
     step: int
     elapsed_seconds: float
     settings: dict[str, Any]  # by field of `TrainConfig`
-    inputs: dict[str, str]  # a fingerprint of the data, and of each part of the target
+    inputs: dict[str, Any]  # a fingerprint of the data, and of each part of the target
     drafter: dict[str, Any]  # by field of `DrafterConfig`
 
 
@@ -114,6 +115,7 @@ def _read_record(folder: Path, step: int) -> Record:
         document = json.loads((folder / _RECORD_FILE).read_bytes())
         is_newer = document["format_version"] > FORMAT_VERSION
         if not is_newer:
+            document = migrate_checkpoint(document)
             record = Record(*(document[field.name] for field in dataclasses.fields(Record)))
             if record.step != step:
                 raise _Damaged(f"{_RECORD_FILE} is of step {record.step}")

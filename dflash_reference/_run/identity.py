@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._changes import differences
 from .._config import TrainConfig, flag, overruled_by, plain
 from .._config_file import read_config_file, stored_settings
 from .._data.counts import Counts
@@ -59,13 +60,9 @@ def inherit(config: TrainConfig, record: Record) -> TrainConfig:
     """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
     lasting = lasting_settings(config)
     given = {name: value for name, value in lasting.items() if value is not None}
-    kept = _settings(record) | overruled_by(given)
+    kept = record.settings | overruled_by(given)
     unset: dict[str, Any] = {name: kept.get(name) for name in lasting.keys() - given.keys()}
     return dataclasses.replace(config, **unset)
-
-
-def _settings(record: Record) -> dict[str, Any]:
-    return {"position_weights": "decay", **record.settings}  # early checkpoints had no choice
 
 
 def of_target(info: TargetInfo) -> dict[str, str]:
@@ -74,15 +71,15 @@ def of_target(info: TargetInfo) -> dict[str, str]:
         key: value for key, value in info.stored_config.items() if key not in _NOT_OF_THE_MODEL
     }
     return {
-        "the target's config": _digest(config),
-        "the target's tokenizer": _digest(info.tokenizer.get_vocab()),
-        "the target's chat template": _digest(info.tokenizer.chat_template),
+        "target_config": _digest(config),
+        "target_tokenizer": _digest(info.tokenizer.get_vocab()),
+        "target_chat_template": _digest(info.tokenizer.chat_template),
     }
 
 
-def of_data(counts: Counts) -> dict[str, str]:
+def of_data(counts: Counts) -> dict[str, Any]:
     digest = counts.digest.hexdigest()[:16]
-    return {"the data": f"{counts.used} rows in {counts.samples} samples, {digest}"}
+    return {"data": {"rows": counts.used, "samples": counts.samples, "digest": digest}}
 
 
 def of_weights(target: Target) -> dict[str, str]:
@@ -92,14 +89,14 @@ def of_weights(target: Target) -> dict[str, str]:
         for piece in weight.detach().flatten().split(2**22):
             bits = piece.to(torch.bfloat16).view(torch.int16).long()
             total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
-    return {"the target's weights": _digest([total, squares])}
+    return {"target_weights": _digest([total, squares])}
 
 
-def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:
+def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
     now = lasting_settings(config)
 
     def changed(names: tuple[str, ...]) -> list[str]:
-        return differences(_settings(record), {name: now[name] for name in names}, flag)
+        return differences(record.settings, {name: now[name] for name in names})
 
     _refuse_shape(changed(_SHAPE))
     _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)
@@ -110,34 +107,26 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, str
 def report_other_changes(stored: Path, config: TrainConfig) -> None:
     """Such as a flag that was forgotten."""
     with contextlib.suppress(InputError):
-        then, now = read_config_file(stored), stored_settings(config)
-        then.setdefault("report", TrainConfig.report)  # early runs had no choice
+        defaults = TrainConfig(target=config.target, data=config.data, out=config.out)
+        then, now = stored_settings(defaults) | read_config_file(stored), stored_settings(config)
         names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
         pair = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
         if changes := differences(next(pair), next(pair), flag):
             _log.warning("Since the last start, %s.", "; ".join(changes))
 
 
-def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, str]) -> None:
+def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
     _refuse(differences(record.inputs, inputs), config)
 
 
 def check_drafter(record: Record, drafter: Mapping[str, Any]) -> None:
-    _refuse_shape(differences(record.drafter, drafter))
+    _refuse_shape(differences(record.drafter, drafter, str))
 
 
 def check_processes_agree(each: list[dict[str, Any]]) -> None:
     for rank, own in enumerate(each):
         if names := [name for name in own if own[name] != each[0][name]]:
             raise InputError(f"processes 0 and {rank} differ in {', '.join(names)}")
-
-
-def differences(then: Mapping[str, Any], now: Mapping[str, Any], label: Any = str) -> list[str]:
-    return [
-        f"{label(name)} changed from {then[name]} to {value}"
-        for name, value in now.items()
-        if then.get(name, value) != value
-    ]
 
 
 def _refuse_shape(changes: list[str]) -> None:

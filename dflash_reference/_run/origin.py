@@ -19,21 +19,19 @@ from .folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
-_INPUT = "the drafter of --init"
-
 
 class Origin(NamedTuple):
     config: TrainConfig  # with the settings that the drafter brings
-    inputs: dict[str, str]  # for the checkpoints, and for processes to compare
+    inputs: dict[str, Any]  # for the checkpoints, and for processes to compare
     shape: DrafterConfig | None = None
     weights: dict[str, Tensor] | None = None
 
 
 def origin_of(config: TrainConfig, record: Record | None) -> Origin:
-    if record and _INPUT in record.inputs:
+    if record and record.inputs.get("init"):
         return _resumed(config, record)
     if config.init is None:
-        return Origin(config, {})
+        return Origin(config, {"init": None})
     if record:
         raise InputError("this run began without --init: leave that out, or choose another --out")
     drafter, _, thinking = load_drafter(config.init)
@@ -48,7 +46,7 @@ def origin_of(config: TrainConfig, record: Record | None) -> Origin:
         _log.warning("The drafter of --init was trained in the other thinking mode.")
     config = _with_window_of(drafter.config, config)
     _log.info("Starting from %s, with --sliding-window %d", config.init, config.sliding_window)
-    return Origin(config, {_INPUT: digest.hexdigest()[:16]}, drafter.config, weights)
+    return Origin(config, {"init": digest.hexdigest()[:16]}, drafter.config, weights)
 
 
 def _resumed(config: TrainConfig, record: Record) -> Origin:
@@ -59,7 +57,7 @@ def _resumed(config: TrainConfig, record: Record) -> Origin:
         if stored_settings(config).get("init") not in (None, first):
             _log.warning("--init is not read on resuming: this run began with %s.", first)
         config = dataclasses.replace(config, init=first)
-    return Origin(_with_window_of(shape, config), {_INPUT: record.inputs[_INPUT]}, shape)
+    return Origin(_with_window_of(shape, config), {"init": record.inputs["init"]}, shape)
 
 
 def _with_window_of(shape: DrafterConfig, config: TrainConfig) -> TrainConfig:

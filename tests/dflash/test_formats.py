@@ -1,5 +1,6 @@
 """Stored formats. `tests/formats/` holds files of each released version, and never changes."""
 
+import functools
 import json
 import re
 import shutil
@@ -8,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_reference import InputError, train
+from dflash_reference import InputError, regenerate, train
 from dflash_reference._export import load_drafter
 from tests.harness import ROOT
 
-from .runs import resume
-from .tiny import decode_block, read_metrics
+from .runs import resume, train_until
+from .tiny import counting_rows, decode_block, read_metrics, write_rows
 
 VERSION_1 = ROOT / "tests" / "formats" / "v1"
 
@@ -79,3 +80,68 @@ def test_the_export_is_in_z_labs_format(configure):
         *(f"layers.{i}.{name}" for i in (0, 1) for name in per_layer),
     ]
     assert load_file(folder / "model.safetensors").keys() == {f"{name}.weight" for name in names}
+
+
+def as_version_1(config):
+    """Rewrite the newest checkpoint with the keys that version 1 had."""
+    path = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    document = json.loads(path.read_text())
+    inputs = document["inputs"]
+    document["inputs"] = {
+        "the data": "{rows} rows in {samples} samples, {digest}".format(**inputs["data"]),
+        **({"the drafter of --init": inputs["init"]} if inputs["init"] else {}),
+    }
+    for part in ("config", "tokenizer", "chat template", "weights"):
+        document["inputs"][f"the target's {part}"] = inputs[f"target_{part.replace(' ', '_')}"]
+    path.write_text(json.dumps({**document, "format_version": 1}))
+
+
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_every_check_of_a_version_1_checkpoint_still_holds(configure, target_folder, warm_start):
+    config = train_until(configure(init=train(configure(steps=0)) if warm_start else None), 2)
+    as_version_1(config)
+    rows = write_rows(config.out / "other.jsonl", counting_rows(5))
+    with pytest.raises(InputError, match="the data changed from rows 12, samples 12"):
+        resume(config, data=rows)
+    with pytest.raises(InputError, match="the target's config changed"):
+        resume(config, target=target_folder("qwen3"))
+    assert resume(config) == [3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("table", "key"), [("inputs", "target_weights"), ("settings", "seed"), ("drafter", "head_dim")]
+)
+def test_a_key_that_a_checkpoint_lacks_counts_as_changed(configure, table, key):
+    config = train_until(configure(), 1)
+    path = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    document = json.loads(path.read_text())
+    del document[table][key]
+    path.write_text(json.dumps(document))
+    with pytest.raises(InputError, match="changed from unrecorded"):
+        resume(config)
+
+
+def test_every_check_of_a_version_1_journal_still_holds(target_folder, data, tmp_path):
+    out, journal = tmp_path / "out.jsonl", tmp_path / "out.jsonl.progress" / "journal"
+    run = functools.partial(regenerate, target_folder(), data, out, max_new_tokens=3, device="cpu")
+    run(limit=2)
+    header, *rows = journal.read_text().splitlines(keepends=True)
+    now = json.loads(header)["settings"]
+    then = {"--server": "absent", "--target": now["target"], "--dtype": None, "--seed": 0}
+    then |= {"--max-new-tokens": 3, "--temperature": 0.0, "--top-p": 1.0, "--top-k": None}
+    then |= {"--thinking": None, "the default dtype": "float32"}
+    for part in ("config", "tokenizer", "chat template", "weights"):
+        then[f"the target's {part}"] = now[f"target_{part.replace(' ', '_')}"]
+
+    def store(settings):
+        journal.write_text(json.dumps({"format_version": 1, "settings": settings}) + "\n")
+        with journal.open("a") as file:
+            file.writelines(rows)
+
+    for key in ("the target's weights", "the target's chat template", "--seed"):
+        for settings in ({**then, key: 7}, {name: then[name] for name in then if name != key}):
+            store(settings)
+            with pytest.raises(InputError, match=f"{key} changed"):
+                run(limit=3)
+    store(then)
+    assert run(limit=3, dtype="float32").new_rows == 1

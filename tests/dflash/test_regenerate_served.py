@@ -409,7 +409,7 @@ def test_a_full_disk_loses_no_row(job, monkeypatch, last_write, asked):
     [
         (PROMPTS, {"temperature": 0.5}, "--temperature changed from 0.0 to 0.5"),
         (PROMPTS, {"model": "other"}, "--model changed from t to other"),
-        (PROMPTS, {"server": None}, "--server changed from given to absent"),
+        (PROMPTS, {"server": None}, "--server changed from True to False"),
         (["a", "c", "d"], {}, "--data changed: .*line 2"),
         (["a", "b"], {}, "--data changed: row 3"),
         (["a", None, "c"], {"skip_malformed": True}, "--data changed: row 2"),
