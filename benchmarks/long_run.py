@@ -152,11 +152,11 @@ def _follow_memory(folder: Path, steps: int) -> None:
 
 def _compare_saving(folder: Path) -> None:
     """Each checkpoint is written before training goes on, so that both parts are timed alone."""
-    from dflash_reference._run.saver import Saver
+    from dflash_reference._training.checkpoints import Checkpointer
 
-    start, pauses, writes = Saver.start, [], []
+    start, pauses, writes = Checkpointer.start, [], []
 
-    def timed_start(saver: Saver, *arguments: Any) -> None:
+    def timed_start(saver: Checkpointer, *arguments: Any) -> None:
         pauses.append(_seconds(lambda: start(saver, *arguments)))
         writes.append(_seconds(saver.finish))
 
@@ -168,7 +168,7 @@ def _compare_saving(folder: Path) -> None:
         layers=5,
         save_every=1,
     )
-    with mock.patch.object(Saver, "start", timed_start):
+    with mock.patch.object(Checkpointer, "start", timed_start):
         train(config)
     size = max(path.stat().st_size for path in folder.glob("run/checkpoints/*/*")) / 2**30
     pause, write = statistics.median(pauses), statistics.median(writes)

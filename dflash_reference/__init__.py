@@ -3,13 +3,15 @@
 Only the names listed here are public. Importing this package does not import torch.
 """
 
-from ._api import evaluate, generate, train
-from ._config import TrainConfig
-from ._errors import InputError
-from ._export_command import export
-from ._metrics import Evaluation, StepMetrics
-from ._regenerate.api import regenerate
-from ._regenerate.ledger import Regeneration
+from ._base.errors import InputError
+from ._base.metrics import Evaluation, StepMetrics
+from ._commands.evaluate import evaluate
+from ._commands.export import export
+from ._commands.generate import generate
+from ._commands.regenerate import regenerate
+from ._commands.train import train
+from ._regenerate.summary import Regeneration
+from ._settings.training import TrainConfig
 
 __all__ = [
     "Evaluation",

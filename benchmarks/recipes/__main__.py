@@ -23,12 +23,17 @@ import corpus
 from learners import Course, Learned, Recipe
 from table import print_row
 
-from dflash_reference import TrainConfig, _demo
-from dflash_reference._data.samples import SampleStore
-from dflash_reference._export import load_drafter
-from dflash_reference._model.drafter import Drafter
-from dflash_reference._target import TargetInfo
-from dflash_reference._training.plan import RECIPES, drafter_config
+from dflash_reference import TrainConfig
+from dflash_reference._commands import demo_stages
+from dflash_reference._data.counts import Counts
+from dflash_reference._data.token_store import TokenStore
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._formats.loading import load_drafter
+from dflash_reference._settings.recipes import RECIPES
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
+from dflash_reference._training.drafter_shape import drafter_config
 
 _PARTS = ("losses", "weights", "specforge")
 _TUNING_PROMPTS = 32
@@ -46,8 +51,8 @@ class Comparison:
     seeds: int
 
     def _acceptance(self, learned: Learned, examples: list[corpus.Example]) -> float:
-        drafter = Drafter.with_weights(self.course.shape, learned.weights)
-        return corpus.acceptance_length(drafter, self.course.target.ends, examples)
+        drafter = build_drafter(self.course.shape, learned.weights)
+        return corpus.acceptance_length(drafter, self.course.target.embed_and_head, examples)
 
     def tune(self, learn: Learner, best: Recipe) -> Recipe:
         """One setting after the other, on prompts of the training file that are not trained on."""
@@ -93,8 +98,10 @@ def _parse() -> argparse.Namespace:
 def main() -> None:
     arguments = _parse()
     torch.set_num_threads(1)
-    target = TargetInfo(arguments.target).load(torch.device("cpu"), torch.float32)
-    if not target.info.can_replay:
+    target = Target.load(
+        TargetInfo(arguments.target), Placement(torch.device("cpu"), torch.float32)
+    )
+    if not target.info.has_static_cache:
         sys.exit(f"{arguments.target} is not a dense Llama or Qwen")
 
     def answer(path: Path, count: int | None, taps: tuple[int, ...]) -> list[corpus.Example]:
@@ -104,17 +111,20 @@ def main() -> None:
     if arguments.drafter:
         drafter = load_drafter(arguments.drafter).drafter.float()
         test = answer(arguments.test, None, drafter.config.target_layer_ids)
-        print(f"Acceptance length: {corpus.acceptance_length(drafter, target.ends, test):.3f}")
+        length = corpus.acceptance_length(drafter, target.embed_and_head, test)
+        print(f"Acceptance length: {length:.3f}")
         return
 
-    taps = _demo.late_taps(target.info.config.num_hidden_layers)
+    taps = demo_stages.late_taps(target.info.config.num_hidden_layers)
     answered = answer(arguments.train, arguments.prompts + _TUNING_PROMPTS, taps)
     examples = [each for each in answered[:-_TUNING_PROMPTS] if len(each.answer) > 1]
     config = TrainConfig(
-        target=arguments.target, data=arguments.train, out=".", taps=taps, **_demo.SHAPE
+        target=arguments.target, data=arguments.train, out=".", taps=taps, **demo_stages.SHAPE
     )
-    samples = SampleStore((each.sample for each in examples), target.info.config.vocab_size, None)
-    shape = _demo.narrowed(drafter_config(config, RECIPES["cpu"], target.info, samples))
+    samples = TokenStore(
+        (each.sample for each in examples), Counts(), target.info.config.vocab_size, None
+    )
+    shape = demo_stages.narrowed(drafter_config(config, RECIPES["cpu"], target.info, samples))
     course = Course(target, shape, examples, arguments.seconds)
     test = answer(arguments.test, None, taps)
     comparison = Comparison(course, answered[-_TUNING_PROMPTS:], test, arguments.seeds)

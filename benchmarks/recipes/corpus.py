@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_reference._data.samples import Sample
 from dflash_reference._data.sources import Source
-from dflash_reference._demo.answers import write_answers
-from dflash_reference._model.drafter import Drafter, FrozenEnds
-from dflash_reference._model.masks import Blocks
-from dflash_reference._progress import ProgressDisplay
-from dflash_reference._target import Target
+from dflash_reference._data.token_store import Sample
+from dflash_reference._decoding.static_batch import write_answers
+from dflash_reference._drafters.backbone import Drafter, EmbedAndHead
+from dflash_reference._drafters.masks import Blocks
+from dflash_reference._report.console import ProgressDisplay
+from dflash_reference._target.model import Target
 
 ANSWER_TOKENS = 64  # as in `eval`
 
@@ -46,14 +46,14 @@ def answer(
         with ProgressDisplay("answer") as display:
             answers = write_answers(target, prompts, ANSWER_TOKENS, taps, display.count)
         cache.mkdir(parents=True, exist_ok=True)
-        rows = [(ids, *(torch.cat(list(each)) for each in states)) for ids, _, states in answers]
+        rows = [(each.ids, *(torch.cat(list(part)) for part in each.states)) for each in answers]
         torch.save(rows, path.with_suffix(".partial"))
         path.with_suffix(".partial").replace(path)
     return [Example(prompt, *row) for prompt, row in zip(prompts, torch.load(path), strict=True)]
 
 
 @torch.no_grad()
-def acceptance_length(drafter: Drafter, ends: FrozenEnds, examples: list[Example]) -> float:
+def acceptance_length(drafter: Drafter, frozen: EmbedAndHead, examples: list[Example]) -> float:
     """As `eval` counts it. Greedy output is the target's own, so only the drafter need run.
 
     All examples take a pass together, and only the blocks that decoding reaches meet the head.
@@ -63,12 +63,12 @@ def acceptance_length(drafter: Drafter, ends: FrozenEnds, examples: list[Example
         tokens = torch.tensor(example.answer)
         anchors = len(example.prompt) + torch.arange(len(tokens))
         blocks = Blocks(anchors, torch.zeros_like(anchors), tokens)
-        hidden = drafter(drafter.document_context(example.taps), blocks, ends.embedding)
+        hidden = drafter(drafter.document_context(example.taps), blocks, frozen.embedding)
         filled.append(hidden.view(len(tokens), size, -1)[:, 1:])
     done, passes = [1] * len(examples), 0
     while left := [row for row, each in enumerate(examples) if done[row] < len(each.answer)]:
         hidden = torch.cat([filled[row][done[row] - 1] for row in left])
-        for row, drafts in zip(left, ends.logits(hidden).argmax(-1).split(size - 1), strict=True):
+        for row, drafts in zip(left, frozen.logits(hidden).argmax(-1).split(size - 1), strict=True):
             pairs = zip(drafts.tolist(), examples[row].answer[done[row] :], strict=False)
             done[row] += [*(draft == token for draft, token in pairs), False].index(False) + 1
         passes += len(left)

@@ -14,17 +14,16 @@ from specforge_peer import import_specforge, specforge_model
 from torch import Tensor
 
 from dflash_reference._data.schedule import Schedule
-from dflash_reference._demo.first_weights import first_weights
-from dflash_reference._model.config import DrafterConfig
-from dflash_reference._model.drafter import initial_weights
-from dflash_reference._model.loss import Scorer
-from dflash_reference._target import Target
-from dflash_reference._training.compiled import StepFunctions
+from dflash_reference._drafters.architectures import initial_weights
+from dflash_reference._drafters.config import DrafterConfig
+from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
+from dflash_reference._drafters.dflash.model import DFlashObjective
+from dflash_reference._drafters.position_weights import position_weights
+from dflash_reference._target.model import HiddenStates, Target
+from dflash_reference._training.first_weights import first_weights
 from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
-from dflash_reference._training.packing import Document, Packer
-from dflash_reference._training.plan import default_decay
-from dflash_reference._training.replica import HiddenStates, Replica
-from dflash_reference._training.shapes import Shapes
+from dflash_reference._training.packing import Document, Packer, ShapeBuckets
+from dflash_reference._training.replica import Replica, StepFunctions
 
 _TICKS = 1000  # the learning rate follows the clock, as if the budget were this many steps
 
@@ -63,21 +62,24 @@ class Course:
             yield step, min(tick, _TICKS - 1), self.examples[schedule.sample_at(step)]
 
     def ours(self, recipe: Recipe, seed: int) -> Learned:
-        shape, ends = self.shape, self.target.ends
+        shape, frozen = self.shape, self.target.embed_and_head
         soft, head_rows = recipe.labels == "target", np.arange(shape.vocab_size)
         if recipe.vocabulary == "seen":
             seen = np.unique(np.concatenate([each.answer for each in self.examples]))
-            ends, head_rows = ends.with_head_rows(torch.tensor(seen)), seen.searchsorted(head_rows)
+            frozen, head_rows = (
+                frozen.with_head_rows(torch.tensor(seen)),
+                seen.searchsorted(head_rows),
+            )
         weights = initial_weights(shape, seed)
         if recipe.looks_back:
             weights = first_weights(shape, seed, self.target, (e.sample for e in self.examples))
         longest = max(len(each.taps) for each in self.examples)
-        shapes = Shapes.up_to(longest, recipe.anchors, shape.block_size, fixed=False)
+        buckets = ShapeBuckets.up_to(longest, recipe.anchors, shape.block_size, static=False)
         functions = StepFunctions(compiled=False, on_gpu=False)
-        replica = Replica(shape, weights, Scorer(ends), functions, shapes)
-        optimizer = ShardedOptimizer([replica], weights)
-        decay = default_decay(shape.block_size) if recipe.position_weights == "decay" else None
-        packer = Packer(shapes, shape.block_size, decay, None if soft else head_rows)
+        by_position = position_weights(recipe.position_weights, shape.block_size)
+        objective = DFlashObjective(shape, by_position, None if soft else head_rows)
+        replica = Replica(shape, weights, objective, LinearCrossEntropy(frozen), functions, buckets)
+        optimizer, packer = ShardedOptimizer([replica], weights), Packer(buckets, objective)
 
         schedule = Schedule(len(self.examples), 0, 1, seed)
         for step, tick, example in self._steps(schedule):
@@ -94,10 +96,10 @@ class Course:
         model = specforge_model(
             folder,
             self.shape,
-            self.target.ends,
+            self.target.embed_and_head,
             num_anchors=recipe.anchors,
             loss_type={"decay": "dflash", "dpace": "dpace"}[recipe.position_weights],
-            loss_decay_gamma=default_decay(self.shape.block_size),
+            loss_decay_gamma=position_weights("decay", self.shape.block_size).rate,
             objective_chunk_blocks=0,
         )
         settings = {"max_grad_norm": 1.0, "warmup_ratio": 0.04, "total_steps": _TICKS}

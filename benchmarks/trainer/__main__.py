@@ -17,7 +17,7 @@ import pipeline
 import target
 
 import torch_threadsafe_compile
-from dflash_reference._doctor import describe, diagnose
+from dflash_reference._target.diagnosis import describe, diagnose
 
 _PARTS = ("drafter", "target", "graphs", "fp8", "pipeline", "decoding")
 
@@ -36,7 +36,7 @@ def main() -> None:
     print(describe(diagnose()))
     if not common.ON_GPU:
         print("\nThere is no GPU, so sizes are toys, and CUDA graphs and FP8's loss are left out.")
-    ceiling = common.matrix_product_rate()
+    ceiling = common.matmul_rate()
     print(f"\nSustained bf16 matrix products: {ceiling / 1e12:.0f} TFLOP/s")
     for part in arguments.only:
         common.free_memory()

@@ -14,10 +14,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
-from dflash_reference._model.drafter import Drafter
-from dflash_reference._runtime.streams import Mark
-from dflash_reference._target import Target, TargetInfo
+from dflash_reference._concurrency.streams import Event
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._drafters.config import FULL, SLIDING, DrafterConfig
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 
 GIB = 2**30
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -108,17 +110,17 @@ def seconds_per_call(
 
 def host_share(work: Callable[[], object]) -> float:
     """The share of the time that goes into launching work. All threads' shares need one GIL."""
-    wait, waits = Mark.wait, []
+    wait, waits = Event.synchronize, []
 
-    def timed_wait(mark: Mark) -> None:
+    def timed_wait(event: Event) -> None:
         before = time.perf_counter()
-        wait(mark)
+        wait(event)
         waits.append(time.perf_counter() - before)
 
     work()
     synchronize()
     start = time.perf_counter()
-    with mock.patch.object(Mark, "wait", timed_wait):
+    with mock.patch.object(Event, "synchronize", timed_wait):
         work()
     host = time.perf_counter() - start - sum(waits)
     synchronize()
@@ -137,7 +139,7 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def matrix_product_rate() -> float:
+def matmul_rate() -> float:
     """FLOP/s, after seconds of load: a card runs faster until its power limit takes hold."""
     size, calls = (8192, 1500) if ON_GPU else (256, 10)
     left, right = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
@@ -151,8 +153,7 @@ def random_matrix(*shape: int, scale: float = 0.02) -> Tensor:
 def random_weights(config: DrafterConfig, seed: int = 0) -> dict[str, Tensor]:
     """Like the trainer's initial weights, but drawn on the device, which is much quicker."""
     torch.manual_seed(seed)
-    with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in Drafter(config).named_parameters()}
+    shapes = {name: weight.shape for name, weight in build_drafter(config).named_parameters()}
     return {
         name: random_matrix(*shape) if len(shape) == 2 else random_matrix(*shape).fill_(1)
         for name, shape in shapes.items()
@@ -214,4 +215,4 @@ def as_target(model: Any, folder: Path) -> Target:
     save_tokenizer(folder)
     info = TargetInfo(folder)
     info.check_kernels([model.device], allow_slow=True)
-    return info.adopt(model)
+    return Target.adopt(info, model, Placement(model.device, model.dtype))

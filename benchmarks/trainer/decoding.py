@@ -12,11 +12,11 @@ import transformers
 from common import DEVICE, ON_GPU
 from table import print_head, print_row
 
-from dflash_reference._decoding.choosing import Chooser, Greedy, Sampler
+from dflash_reference._decoding.sampler import Sampler
 from dflash_reference._decoding.speculator import Speculator
-from dflash_reference._model.config import FULL
-from dflash_reference._model.drafter import Drafter
-from dflash_reference._target import Target
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._drafters.config import FULL
+from dflash_reference._target.model import Target
 
 # Qwen3-8B, and a drafter like z-lab's for it.
 _QWEN3_8B = dataclasses.replace(
@@ -37,10 +37,10 @@ _WARM_UPS = 4 if ON_GPU else 1
 def compare_decoding(folder: Path) -> None:
     """The weights are random, so drafts are rejected, and every round ends in a rollback."""
     target = _dense_target(folder)
-    drafter = Drafter.with_weights(_SHAPE, common.random_weights(_SHAPE))
+    drafter = build_drafter(_SHAPE, common.random_weights(_SHAPE))
     generator = torch.Generator(DEVICE).manual_seed(0)
-    choosers: dict[str, Chooser] = {
-        "Greedy": Greedy(),
+    samplers: dict[str, Sampler] = {
+        "Greedy": Sampler(),
         "Sampling": Sampler(1.0, None, None, generator),
         "Top-k and top-p": Sampler(0.6, 0.95, 20, generator),
     }
@@ -48,12 +48,12 @@ def compare_decoding(folder: Path) -> None:
         f"Decoding at block size {_SHAPE.block_size}",
         *("CUDA graphs", "Choice", "Prompt tokens", "Plain step, ms", "Round, ms", "Ratio"),
     )
-    cases = [(name, _CONTEXTS[0]) for name in choosers] + [("Greedy", _CONTEXTS[-1])]
+    cases = [(name, _CONTEXTS[0]) for name in samplers] + [("Greedy", _CONTEXTS[-1])]
     for graphs in (True, False):
         speculator = Speculator(target, drafter, graphs=graphs)
         speculator._stop_tokens = set()
         for name, context in cases if graphs else cases[:1]:
-            speculator.chooser = choosers[name]
+            speculator.sampler = samplers[name]
             prompt = torch.randint(_SHAPE.vocab_size, (context,)).tolist()
             step, round_ = _time_both(speculator, prompt)
             cells = f"{step * 1e3:.2f}", f"{round_ * 1e3:.2f}", f"{round_ / step:.2f}"
@@ -69,12 +69,12 @@ def _time_both(speculator: Speculator, prompt: list[int]) -> tuple[float, float]
     return statistics.median(steps), statistics.median(rounds)
 
 
-def _plain_steps(speculator: Speculator, prompt: list[int]) -> Iterator[int]:
-    session, chooser = speculator._session, speculator.chooser
-    logits = session.start(prompt, with_taps=False).logits
+def _plain_steps(speculator: Speculator, prompt: list[int]) -> Iterator[list[int]]:
+    runner, sampler = speculator._target_runner, speculator.sampler
+    logits = runner.start(prompt, with_taps=False).logits
     while True:
-        yield (token := chooser.choose(logits))
-        logits = session.step(token)
+        yield (token := sampler.sample(logits)).tolist()
+        logits = runner.step(token)
 
 
 def _median_seconds(advance: Callable[[], object]) -> float:

@@ -18,11 +18,11 @@ from common import (
 from drafter_steps import OurStep, PlainStep, SpecForgeStep, Step
 from table import print_head, print_row
 
-from dflash_reference._model.drafter import Drafter
-from dflash_reference._model.masks import Blocks, visible_keys
-from dflash_reference._runtime.compiling import compiler_settings
+from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._drafters.masks import Blocks, visible_keys
+from dflash_reference._settings.recipes import RECIPES
 from dflash_reference._training.optimizer import ShardedOptimizer
-from dflash_reference._training.plan import RECIPES
 
 _CHUNK = RECIPES["cuda"].chunk_slots
 
@@ -30,8 +30,7 @@ _CHUNK = RECIPES["cuda"].chunk_slots
 def useful_flops() -> float:
     """Forward and backward products of every slot. Frozen weights and the taps need no gradient."""
     config = SIZE.drafter
-    with torch.device("meta"):
-        drafter = Drafter(config)
+    drafter = build_drafter(config)
     layer = sum(weight.numel() for weight in drafter.layers[0].parameters())
     keys_values = 2 * drafter.layers[0].self_attn.k_proj.weight.numel()
     anchors = torch.linspace(0, SIZE.tokens - 2, SIZE.anchors).long()
@@ -96,7 +95,7 @@ def _measure_host_and_optimizer(step: OurStep) -> None:
     )
 
     def update() -> None:
-        step.replica.loss_weight = 1.0
+        step.replica.loss_weight.fill_(1)
         optimizer.step(0, learning_rate=1e-5)
 
     seconds_per_call(lambda: (step(), update()), calls=1, warm_ups=1)

@@ -14,15 +14,17 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dflash_reference._data.schedule import Schedule
-from dflash_reference._data.tokenize import Sample
-from dflash_reference._model.drafter import Drafter, FrozenEnds
-from dflash_reference._model.layers import attend
-from dflash_reference._model.loss import Scorer
-from dflash_reference._model.masks import Blocks
-from dflash_reference._training.compiled import StepFunctions
-from dflash_reference._training.packing import Document, Packer
-from dflash_reference._training.replica import HiddenStates, Replica
-from dflash_reference._training.shapes import Shapes
+from dflash_reference._data.token_store import Sample
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._drafters.backbone import EmbedAndHead
+from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
+from dflash_reference._drafters.dflash.model import DFlashObjective
+from dflash_reference._drafters.layers import attend
+from dflash_reference._drafters.masks import Blocks
+from dflash_reference._drafters.position_weights import Decay, Dpace
+from dflash_reference._target.model import HiddenStates
+from dflash_reference._training.packing import Document, Packer, ShapeBuckets
+from dflash_reference._training.replica import Replica, StepFunctions
 
 _DECAY = 13.0
 _PLAIN_LOSS_ROWS = 2048
@@ -38,7 +40,7 @@ class Step:
         ids = np.random.default_rng(0).integers(vocabulary, size=size.tokens, dtype=np.int32)
         self.sample = Sample(ids, np.ones(size.tokens, dtype=bool))
         torch.manual_seed(1)
-        self.ends = FrozenEnds(*(random_matrix(vocabulary, width) for _ in range(2)), None)
+        self.frozen = EmbedAndHead(*(random_matrix(vocabulary, width) for _ in range(2)), None)
         self.taps = random_matrix(size.tokens, len(self.config.target_layer_ids) * width, scale=1)
 
     def draw_anchors(self) -> Any:
@@ -68,14 +70,18 @@ class OurStep(Step):
         self.taps = self.taps.to("cpu", non_blocking=True)
         block_size = self.config.block_size
         blocks = min(chunk_slots // block_size, size.anchors)
-        shapes = Shapes.up_to(size.tokens, blocks, block_size, fixed=ON_GPU)
+        buckets = ShapeBuckets.up_to(size.tokens, blocks, block_size, static=ON_GPU)
         self.functions = functions or StepFunctions(
             compiled=ON_GPU, on_gpu=ON_GPU, cuda_graphs=cuda_graphs
         )
-        scorer = Scorer(self.ends, fp8 != "off", self.functions.sweep)
+        cross_entropy = LinearCrossEntropy(self.frozen, fp8 != "off", self.functions.softmax)
         weights = random_weights(self.config)
-        self.replica = Replica(self.config, weights, scorer, self.functions, shapes, fp8 == "all")
-        self._packer = Packer(shapes, block_size, decay, np.arange(self.config.vocab_size))
+        self._decay, head_rows = decay, np.arange(self.config.vocab_size)
+        objective = DFlashObjective(self.config, Decay(decay) if decay else Dpace(), head_rows)
+        self.replica = Replica(
+            self.config, weights, objective, cross_entropy, self.functions, buckets, fp8 == "all"
+        )
+        self._packer = Packer(buckets, objective)
         if ON_GPU:
             torch.cuda.synchronize()
 
@@ -84,7 +90,7 @@ class OurStep(Step):
         self.replica.accumulate(pack, [HiddenStates([self.taps])])
 
     def gradient(self) -> Tensor | None:
-        if not self._packer.loss_decay:  # D-PACE has another loss than the baselines
+        if not self._decay:  # D-PACE has another loss than the baselines
             return None
         return self.replica.gradients[COMPARED_WEIGHT] / self.replica.loss_weight
 
@@ -94,7 +100,7 @@ class PlainStep(Step):
 
     def __init__(self, size: Size) -> None:
         super().__init__(size)
-        self._drafter = Drafter.with_weights(self.config, random_weights(self.config))
+        self._drafter = build_drafter(self.config, random_weights(self.config))
         self._attend = torch.compile(attend) if ON_GPU else attend
         self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)
 
@@ -105,7 +111,7 @@ class PlainStep(Step):
         anchors = torch.from_numpy(self.draw_anchors()).to(DEVICE)
         blocks = Blocks(anchors, torch.zeros_like(anchors), self._ids[anchors])
         context = drafter.context(self.taps, torch.arange(tokens, device=DEVICE))
-        slots, rotation = drafter.masked_blocks(blocks, self.ends.embedding)
+        slots, rotation = drafter.masked_blocks(blocks, self.frozen.embedding)
         masks = drafter.layer_masks(blocks, tokens, tiled=ON_GPU)
         for layer, keys_values, mask in zip(drafter.layers, context, masks, strict=True):
             slots = recomputed(layer, slots, rotation, keys_values, mask, self._attend)
@@ -119,7 +125,9 @@ class PlainStep(Step):
         (total / weights.sum()).backward()
 
     def _loss(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        return F.cross_entropy(self.ends.logits(hidden).float(), labels, reduction="none") @ weights
+        return (
+            F.cross_entropy(self.frozen.logits(hidden).float(), labels, reduction="none") @ weights
+        )
 
     def gradient(self) -> Tensor | None:
         return self._drafter.get_parameter(COMPARED_WEIGHT).grad
@@ -131,7 +139,7 @@ class SpecForgeStep(Step):
     def __init__(self, size: Size, folder: Path) -> None:
         super().__init__(size)
         self._model = specforge_model(
-            folder, self.config, self.ends, num_anchors=size.anchors, loss_decay_gamma=_DECAY
+            folder, self.config, self.frozen, num_anchors=size.anchors, loss_decay_gamma=_DECAY
         )
         self._model.draft_model.load_state_dict(random_weights(self.config))
         self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)[None]

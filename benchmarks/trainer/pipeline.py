@@ -30,12 +30,15 @@ from common import (
 from table import print_head, print_row
 
 from dflash_reference import TrainConfig
+from dflash_reference._concurrency.streams import Event
 from dflash_reference._data.sources import Source
-from dflash_reference._runtime.streams import Mark
-from dflash_reference._target import Target, TargetInfo
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
 from dflash_reference._training.pipeline import Pipeline
-from dflash_reference._training.plan import Plan, make_plan
-from dflash_reference._training.target_worker import Delivery, target_passes
+from dflash_reference._training.plan import Plan, choose_hardware, make_plan
+from dflash_reference._training.sources import QueueItem, live_sources
+from dflash_reference._training.tokens import tokenize_to_store
+from dflash_reference._training.workers import target_passes
 
 
 class _Case(NamedTuple):
@@ -113,8 +116,10 @@ def _plan(case: _Case, target: Target, folder: Path) -> Plan:
         taps=taps if max(taps) < len(target.layers) - 1 else range(len(taps)),
         allow_slow_kernels=True,
     )
+    hardware = choose_hardware(config, info := TargetInfo(folder))
+    samples = tokenize_to_store(Source(data), info, hardware.max_length)
     return dataclasses.replace(
-        make_plan(config, Source(data), TargetInfo(folder)),
+        make_plan(config, info, hardware, samples),
         drafter=dataclasses.replace(size.drafter, target_layer_ids=tuple(config.taps)),
     )
 
@@ -144,7 +149,9 @@ def _warm_pipeline(plan: Plan, target: Target, guard: _Guard) -> Pipeline:
         mock.patch.object(torch, "compile", guard.compile),
         mock.patch("dflash_reference._training.pipeline.initial_weights", random_weights),
     ):
-        pipeline = Pipeline(plan, {target.device: target})
+        pipeline = Pipeline(
+            plan, live_sources(plan, {target.device: target}), target.embed_and_head
+        )
     with pipeline.settings():
         for worker in pipeline.target_workers + pipeline.drafter_workers:
             worker.warm_up()
@@ -161,9 +168,9 @@ def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, f
     (producer,), (consumer,) = pipeline.target_workers, pipeline.drafter_workers
     cores = torch.get_num_threads()
     passes = {position: each for _, each in target_passes(plan) for position in each}
-    ready: dict[int, Delivery] = {}
+    ready: dict[int, QueueItem] = {}
 
-    def take_or_make(position: int) -> Delivery:
+    def take_or_make(position: int) -> QueueItem:
         if position not in ready:
             ready.update(zip(passes[position], producer.deliver(passes[position]), strict=True))
         return ready[position]
@@ -173,7 +180,7 @@ def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, f
         for position in passes:
             take_or_make(position)
 
-    def take_with_all_cores(position: int) -> Delivery:
+    def take_with_all_cores(position: int) -> QueueItem:
         """One thread has them all. Compiled code must not see that, or it compiles again."""
         share = torch.get_num_threads()
         torch.set_num_threads(cores if plan.target_devices[0].type == "cpu" else share)
@@ -183,7 +190,7 @@ def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, f
 
     def consume() -> None:
         for step in range(plan.schedule.steps):
-            consumer.step(step, take_with_all_cores, Mark(DEVICE))
+            consumer.step(step, take_with_all_cores, Event(DEVICE))
 
     with pipeline.settings():
         _once(produce)  # pins host memory, which later passes reuse

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from dflash_reference._model.config import DrafterConfig
-from dflash_reference._model.drafter import FrozenEnds
+from dflash_reference._drafters.backbone import EmbedAndHead
+from dflash_reference._drafters.config import DrafterConfig
 
 _PACKAGES = ("", ".algorithms", ".algorithms.common", ".core", ".modeling", ".modeling.draft")
 
@@ -24,10 +24,12 @@ def import_specforge(folder: Path, name: str) -> Any:
     return importlib.import_module(f"specforge.{name}")
 
 
-def specforge_model(folder: Path, ours: DrafterConfig, ends: FrozenEnds, **settings: Any) -> Any:
+def specforge_model(
+    folder: Path, ours: DrafterConfig, frozen: EmbedAndHead, **settings: Any
+) -> Any:
     """Of our drafter's shape, with its own first weights, on the device and dtype of `ends`."""
     family = import_specforge(folder, "algorithms.common.dflash_family_model")
-    backend = "flex_attention" if ends.head.is_cuda else "sdpa"
+    backend = "flex_attention" if frozen.head.is_cuda else "sdpa"
     same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim", "sliding_window")
     same += ("num_attention_heads", "num_key_value_heads", "block_size", "num_target_layers")
     config = transformers.Qwen3Config(
@@ -39,14 +41,14 @@ def specforge_model(folder: Path, ours: DrafterConfig, ends: FrozenEnds, **setti
         dflash_config={"target_layer_ids": list(ours.target_layer_ids)},
     )
     config._attn_implementation = backend
-    with ends.head.device:
-        drafter = family.DFlashDraftModel(config).to(ends.head.dtype)
+    with frozen.head.device:
+        drafter = family.DFlashDraftModel(config).to(frozen.head.dtype)
     head = torch.nn.Linear(ours.hidden_size, ours.vocab_size, bias=False, device="meta")
-    head.weight = torch.nn.Parameter(ends.head, requires_grad=False)
+    head.weight = torch.nn.Parameter(frozen.head, requires_grad=False)
     return family.OnlineDFlashModel(
         drafter,
         head,
-        torch.nn.Embedding.from_pretrained(ends.embedding),
+        torch.nn.Embedding.from_pretrained(frozen.embedding),
         mask_token_id=ours.mask_token_id,
         block_size=ours.block_size,
         attention_backend=backend,

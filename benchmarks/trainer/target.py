@@ -10,9 +10,9 @@ import torch
 from common import ON_GPU, SIZE, host_share, hybrid_target, seconds_per_call
 from table import print_head, print_row
 
-from dflash_reference import _kernels
-from dflash_reference._runtime.compiling import compiler_settings
-from dflash_reference._training.taps import TapReader, make_fuser
+from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._target import kernels as bindings
+from dflash_reference._target.taps import TapReader, make_fuser
 
 
 def compare_targets(ceiling: float, folder: Path) -> None:
@@ -51,7 +51,7 @@ def compare_targets(ceiling: float, folder: Path) -> None:
             report_ours("Ours", documents)
         if ON_GPU and reader.packs:
             with mock.patch.object(
-                target.info.modeling, "causal_conv1d_fn", _kernels.STAND_INS["causal_conv1d_fn"]
+                target.info.modeling, "causal_conv1d_fn", bindings.STAND_INS["causal_conv1d_fn"]
             ):
                 report_ours("Ours, with fla's convolution", 4)
         print()

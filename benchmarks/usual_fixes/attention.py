@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
-from dflash_reference._model.masks import Blocks, Visible, mask_function, tiled_mask, visible_keys
+from dflash_reference._drafters.masks import (
+    Blocks,
+    Visible,
+    mask_function,
+    tiled_mask,
+    visible_keys,
+)
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

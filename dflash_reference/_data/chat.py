@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import InputError, one_line
+from .._base.errors import InputError, one_line
 from .counts import BadRow
 from .files import NOT_TEXT, is_text
 from .rows import REASONING_KEYS, Conversation, Message

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .._errors import InputError
+from .._base.errors import InputError
 
 _MOST_COLUMNS = 20
 

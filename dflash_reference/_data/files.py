@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self, TextIO
 
-from .._errors import InputError, one_line
+from .._base.errors import InputError, one_line
 from .counts import BadRow
 
 MAX_ROW_CHARACTERS = 4_000_000

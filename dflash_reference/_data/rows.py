@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import InputError
+from .._base.errors import InputError
 from .counts import BadRow
 from .files import is_text, parse_json
 

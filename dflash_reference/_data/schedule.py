@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from .samples import Sample
+from .token_store import Sample
 
 _ORDER, _ANCHORS = 0, 1  # independent random streams
 

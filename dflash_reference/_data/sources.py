@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import glob
 import logging
 import os
@@ -10,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._config import Paths, TrainConfig, as_paths
-from .._errors import InputError, one_line
+from .._base.errors import InputError, one_line
+from .._settings.data import DataSettings
+from .._settings.fields import Paths, as_paths
+from .._settings.training import TrainConfig
 from .counts import BadRow, Counts
 from .files import Rows, format_of, read_text_file
 from .rows import Columns, Conversation, parse_row
@@ -202,11 +205,13 @@ class Source:
 
 
 def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
-    """For training, and for validation."""
-    training, held_out = _source(config, config.data, config.split, TRAINING), None
+    """Find the rows for training, and those for validation."""
+    training, held_out = open_source(config, config.data), None
     if config.validation_data or config.validation_split:
         paths = config.validation_data or config.data
-        held_out = _source(config, paths, config.validation_split, HELD_OUT)
+        subset = config.subset if paths == config.data else None
+        settings = dataclasses.replace(config, subset=subset, split=config.validation_split)
+        held_out = open_source(settings, paths, HELD_OUT)
         if not training.hold_out(held_out):
             if not config.validation_data:
                 raise InputError(f"--validation-split {config.validation_split} is all of the data")
@@ -214,15 +219,21 @@ def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
     return training, held_out
 
 
-def _source(config: TrainConfig, paths: Paths, split: str | None, usual: Sequence[str]) -> Source:
-    names = config.messages_column, config.prompt_column, config.response_column, config.text_column
+def open_source(settings: DataSettings, paths: Paths, usual: Sequence[str] = TRAINING) -> Source:
+    """Find the rows that a command's settings select. `usual` are the splits to look for."""
+    columns = Columns(
+        settings.messages_column,
+        settings.prompt_column,
+        settings.response_column,
+        settings.text_column,
+    )
     return Source(
         paths,
-        subset=config.subset if paths == config.data else None,
-        split=split,
+        subset=settings.subset,
+        split=settings.split,
         usual_splits=usual,
-        columns=Columns(*names),
-        skip_malformed=config.skip_malformed,
+        columns=columns,
+        skip_malformed=settings.skip_malformed,
     )
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import InputError
+from .._base.errors import InputError
 from .chat import ChatFormat
 from .counts import Counts
 from .sources import Source

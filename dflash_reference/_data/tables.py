@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import InputError, one_line
+from .._base.errors import InputError, one_line
 from . import files
 from .counts import BadRow
 

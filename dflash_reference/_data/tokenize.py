@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .._errors import InputError
+from .._base.errors import InputError
 from .chat import ChatFormat, Turn
 from .counts import BadRow, Counts
 from .rows import Conversation
-from .samples import Sample
+from .token_store import Sample
 
 _log = logging.getLogger(__name__)
 

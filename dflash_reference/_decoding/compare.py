@@ -3,10 +3,8 @@
 import time
 from collections.abc import Callable
 
-from .._metrics import Evaluation
-from .choosing import Greedy
+from .._base.metrics import Answer, Decoded, Evaluation
 from .speculator import Speculator
-from .trial import Answer, Trial
 
 
 def compare(
@@ -14,7 +12,7 @@ def compare(
     prompts: list[list[int]],
     max_new_tokens: int,
     on_prompt: Callable[[int, int], None] | None,
-) -> tuple[Evaluation, Trial]:
+) -> tuple[Evaluation, Decoded]:
     # The first calls choose kernels and record graphs, which belongs in neither time.
     list(speculator.speculate(prompts[0], min(max_new_tokens, 20)))
     speculator.decode_plainly(prompts[0], 2)
@@ -34,14 +32,14 @@ def compare(
         identical += answers[-1].tokens == plain
         if on_prompt:
             on_prompt(len(answers), len(prompts))
-    trial = Trial(speculator.block_size, "the prompts given to eval", answers)
+    decoded = Decoded(speculator.block_size, "the prompts given to eval", answers)
     evaluation = Evaluation(
-        acceptance_length=trial.acceptance_length,
-        speedup=(trial.new_tokens / seconds) / (plain_tokens / plain_seconds),
-        identical=identical / len(prompts) if isinstance(speculator.chooser, Greedy) else None,
+        acceptance_length=decoded.acceptance_length,
+        speedup=(decoded.new_tokens / seconds) / (plain_tokens / plain_seconds),
+        identical=None if speculator.sampler.temperature else identical / len(prompts),
         prompts=len(prompts),
-        new_tokens=trial.new_tokens,
-        verification_passes=trial.passes,
-        acceptance_by_position=trial.acceptance_by_position,
+        new_tokens=decoded.new_tokens,
+        verification_passes=decoded.passes,
+        acceptance_by_position=decoded.acceptance_by_position,
     )
-    return evaluation, trial
+    return evaluation, decoded

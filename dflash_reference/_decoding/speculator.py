@@ -1,18 +1,24 @@
-"""Decoding with the drafter, and without."""
+"""Speculative decoding: draft a block, verify it, and roll back what was rejected."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import torch
 import torch.nn.functional as F
 
-from .._devices import on_device
-from .._errors import one_line
-from .._model.drafter import Drafter
-from .._target import Target
-from .choosing import Chooser, Drafts, Greedy
-from .drafting import Drafting
-from .fixed_session import FixedSession
-from .session import CachedSession, Session, decode
+from .._base.devices import make_current, on_device, resolve_device, resolve_dtype
+from .._base.errors import one_line
+from .._data.rows import Conversation
+from .._drafters.backbone import Drafter, Drafts
+from .._formats.loading import choose_target, load_drafter
+from .._settings.decoding import SpeculationSettings
+from .._target.info import TargetInfo
+from .._target.model import Target
+from .._target.placement import Placement
+from .draft_runner import DraftRunner
+from .generation import decode_prompt, through_stop
+from .sampler import Sampler
+from .target_runner import DynamicRunner, StaticRunner, TargetRunner, check_block_verification
 
 _log = logging.getLogger(__name__)
 
@@ -21,46 +27,49 @@ class Speculator:
     """It decodes one prompt at a time."""
 
     def __init__(
-        self, target: Target, drafter: Drafter, chooser: Chooser | None = None, graphs: bool = True
+        self, target: Target, drafter: Drafter, sampler: Sampler | None = None, graphs: bool = True
     ) -> None:
         self.target, self.block_size = target, drafter.config.block_size
-        self.chooser = chooser or Greedy()
-        self._ends, self._stop_tokens = target.ends, target.stop_tokens
-        replays = graphs and target.device.type == "cuda" and _has_triton()
-        self._drafting = Drafting(drafter, self._ends.embedding, replays)
-        self._session = _session_for(target, drafter, replays)
+        self.sampler, self._drafter = sampler or Sampler(), drafter
+        self._frozen, self._stop_tokens = target.embed_and_head, target.stop_tokens
+        use_graphs = graphs and target.device.type == "cuda" and _has_triton()
+        self._draft_runner = DraftRunner(drafter, self._frozen.embedding, use_graphs)
+        self._target_runner = _runner_for(target, drafter, use_graphs)
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
         with on_device(self.target.device):
-            logits, taps = self._session.start(prompt, with_taps=True)
-            self._drafting.start(taps)
-            tokens, remaining = [self.chooser.choose(logits)], max_new_tokens
+            logits, taps = self._target_runner.start(prompt, with_taps=True)
+            self._draft_runner.start(taps)
+            tokens, remaining = [int(self.sampler.sample(logits))], max_new_tokens
         while True:
-            stops = [at for at, token in enumerate(tokens) if token in self._stop_tokens]
-            yield tokens[: stops[0] + 1] if stops else tokens
+            yield (tokens := through_stop(tokens, self._stop_tokens))
             remaining -= len(tokens)
-            if stops or not remaining:
+            if tokens[-1] in self._stop_tokens or not remaining:
                 return
             with on_device(self.target.device):  # any thread may ask for the next tokens
                 tokens = self._draft_and_verify(tokens[-1], most_drafts=remaining - 1)
 
     def _draft_and_verify(self, anchor: int, most_drafts: int) -> list[int]:
         drafts = self._propose(anchor).first(most_drafts)
-        logits, taps = self._session.verify(F.pad(drafts.tokens, (1, 0), value=anchor))
-        verdict = self.chooser.judge(logits, drafts)
-        self._drafting.offer(taps)  # work for the device while the host reads the verdict
-        tokens = verdict.tokens()
-        self._session.keep(len(tokens))
-        self._drafting.keep(len(tokens))
+        logits, taps = self._target_runner.verify(F.pad(drafts.tokens, (1, 0), value=anchor))
+        acceptance = self.sampler.verify(logits, drafts)
+        self._draft_runner.offer(taps)  # work for the device while the host reads the acceptance
+        tokens = acceptance.tokens()
+        self._target_runner.keep(len(tokens))
+        self._draft_runner.keep(len(tokens))
         return tokens
 
     def _propose(self, anchor: int) -> Drafts:
-        return self.chooser.propose(self._drafting.draft(anchor), self._ends)
+        sample = self.sampler.sample_drafts if self.sampler.temperature else None
+        hidden = self._draft_runner.draft(anchor)
+        return self._drafter.propose(hidden, [anchor], self._frozen, sample)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
         """As fast a target as `speculate` has, so that a speed-up is the drafter's alone."""
-        return decode(self._session, self.chooser, prompt, max_new_tokens, self._stop_tokens)
+        return decode_prompt(
+            self._target_runner, self.sampler, prompt, max_new_tokens, self._stop_tokens
+        )
 
     def stream_text(self, prompt: list[int], max_new_tokens: int) -> Iterator[str]:
         ids: list[int] = []
@@ -94,13 +103,43 @@ def _has_triton() -> bool:
     return True
 
 
-def _session_for(target: Target, drafter: Drafter, replays: bool) -> Session:
+def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRunner:
     taps = drafter.config.target_layer_ids
-    if replays:
-        if target.info.can_replay:
-            return FixedSession(target, taps, drafter.config.block_size)
+    if use_graphs:
+        if target.info.has_static_cache:
+            return StaticRunner(target, taps, drafter.config.block_size)
         _log.warning(
             "This kind of target decodes without CUDA graphs here, so it is slow with and without "
             "the drafter. Acceptance is unaffected; for speed, serve it with vLLM or SGLang."
         )
-    return CachedSession(target, taps)
+    return DynamicRunner(target, taps)
+
+
+def load_speculator(
+    settings: SpeculationSettings, conversations: Iterable[Conversation]
+) -> tuple[Speculator, list[list[int]]]:
+    """Load both models and tokenize the prompts. The target's weights come last."""
+    device = resolve_device(settings.device)
+    dtype = resolve_dtype(settings.dtype, device)
+    drafter, remembered, thinking = load_drafter(settings.drafter)
+    name = choose_target(settings.target, remembered, settings.drafter)
+    if settings.thinking is not None:
+        thinking = settings.thinking
+    info = TargetInfo(name, settings.trust_remote_code, thinking)
+    info.check_fits(drafter.config)
+    prompts = [info.prompt_ids(each, settings.max_new_tokens) for each in conversations]
+    make_current(device)
+    info.check_kernels([device], allow_slow=True)
+    target = Target.load(info, Placement(device, dtype))
+    check_block_verification(target)
+    sampler = _sampler(settings, device)
+    return Speculator(target, drafter.to(device, dtype), sampler, settings.cuda_graphs), prompts
+
+
+def _sampler(settings: SpeculationSettings, device: torch.device) -> Sampler:
+    generator = torch.Generator(device)
+    if settings.seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(settings.seed % 2**64)
+    return Sampler(settings.temperature, settings.top_p, settings.top_k, generator)

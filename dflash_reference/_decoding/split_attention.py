@@ -17,7 +17,7 @@ _MOST_SPLITS = 16
 def split_attention(
     query: Tensor, cache: Tensor, first: Tensor, end: Tensor, scale: float
 ) -> Tensor:
-    """As `fixed_cache.attend_to_runs`."""
+    """As `kv_cache.attend_to_ranges`."""
     (heads, rows, width), key_heads = query.shape, cache.shape[1]
     groups = heads // key_heads
     tiles = triton.cdiv(rows * groups, _TILE_ROWS)

@@ -13,9 +13,9 @@ from typing import Any
 import anyio
 import httpx2
 
-from .._errors import InputError, RunError, one_line
+from .._base.errors import InputError, RunError, one_line
+from .._settings.regenerate import RETRIES, TIMEOUT, RegenerateConfig
 from .protocol import Reply, parse_reply
-from .settings import Served
 
 _log = logging.getLogger(__name__)
 
@@ -46,8 +46,9 @@ class Unanswered(Exception):
 class Client:
     """Errors that concern every request are a `RunError`."""
 
-    def __init__(self, settings: Served) -> None:
-        self._settings, self.url = settings, _endpoint(settings.server)
+    def __init__(self, config: RegenerateConfig) -> None:
+        self.url, self._timeout = _endpoint(config.server or ""), config.timeout or TIMEOUT
+        self._retries = RETRIES if config.retries is None else config.retries
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds a space or a character that is not ASCII")
@@ -68,7 +69,7 @@ class Client:
 
     async def ask(self, request: Mapping[str, Any]) -> Reply:
         pause = _FIRST_PAUSE
-        for _ in range(self._settings.retries):
+        for _ in range(self._retries):
             try:
                 return await self._ask_once(request)
             except Unanswered as error:
@@ -83,10 +84,10 @@ class Client:
     async def _ask_once(self, request: Mapping[str, Any]) -> Reply:
         body, headers = json.dumps(request), {"Content-Type": "application/json"}
         try:
-            with anyio.fail_after(self._settings.timeout):
+            with anyio.fail_after(self._timeout):
                 response = await self.http.post(self.url, content=body, headers=headers)
         except TimeoutError:
-            raise Unanswered(f"no reply within --timeout {self._settings.timeout:g}") from None
+            raise Unanswered(f"no reply within --timeout {self._timeout:g}") from None
         except httpx2.RequestError as error:
             was_reached = not isinstance(error, httpx2.ConnectError)
             what = "the connection broke" if was_reached else "cannot connect"

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from .._changes import differences
-from .._errors import InputError, writing
-from .._migrations import migrate_journal
+from .._base.errors import InputError, writing
+from .._base.migrations import migrate_journal
+from .._settings.changes import differences
 
 _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+DEFAULT_DTYPE = "default_dtype"  # among the settings of a run that began without --dtype
 _START = b'{"format_version": '
 _OFFSET_BYTES = 8
 _SECONDS_BETWEEN_SYNCS = 5.0

@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import torch
 
-from .._devices import make_current, resolve_device, resolve_dtype
-from .._errors import InputError
-from .._run import identity
-from .._target import TargetInfo
-from .batch import Completion, Sampler, complete
-from .journal import Journal
+from .._base.devices import dtype_name, make_current, resolve_device, resolve_dtype
+from .._base.errors import InputError
+from .._decoding.generation import Completion, complete
+from .._decoding.sampler import Sampler
+from .._settings.regenerate import BATCH_SIZE, RegenerateConfig
+from .._target.fingerprint import fingerprint_files, fingerprint_weights
+from .._target.info import TargetInfo
+from .._target.model import Target
+from .._target.placement import Placement
+from .journal import DEFAULT_DTYPE, Journal
 from .rewrite import Rewrite
-from .settings import DEFAULT_DTYPE, Decoding, InProcess
 
 _log = logging.getLogger(__name__)
 
@@ -29,19 +32,19 @@ class _Prompt(NamedTuple):
 
 
 class LocalEngine:
-    def __init__(self, settings: InProcess, decoding: Decoding, journal: Journal) -> None:
+    def __init__(self, config: RegenerateConfig, journal: Journal) -> None:
         """Raises if the journal's rows come from another target."""
-        self._decoding, self._batch_size = decoding, settings.batch_size
-        device = resolve_device(settings.device)
-        info = TargetInfo(settings.target, settings.trust_remote_code, decoding.thinking)
-        journal.require(identity.of_target(info))
-        dtype = resolve_dtype(settings.dtype, device)
-        if settings.dtype is None:
-            _note_default(str(dtype).removeprefix("torch."), journal)
-        info.check_kernels([device], settings.allow_slow_kernels)
+        self._config, self._batch_size = config, config.batch_size or BATCH_SIZE
+        device = resolve_device(config.device)
+        info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
+        journal.require(fingerprint_files(info))
+        dtype = resolve_dtype(config.dtype, device)
+        if config.dtype is None:
+            _note_default(dtype_name(dtype), journal)
+        info.check_kernels([device], config.allow_slow_kernels)
         make_current(device)
-        self._target = info.load(device, dtype)
-        journal.require(identity.of_weights(self._target))
+        self._target = Target.load(info, Placement(device, dtype))
+        journal.require(fingerprint_weights(self._target))
         self._positions: int | None = getattr(info.config, "max_position_embeddings", None)
 
     def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
@@ -65,7 +68,7 @@ class LocalEngine:
         except InputError as error:
             row.refuse(str(error).removeprefix(f"{conversation.source}: "))
             return None
-        room = self._decoding.max_new_tokens
+        room = self._config.max_new_tokens
         if self._positions and (room := min(room, self._positions - len(ids))) < 1:
             row.refuse(f"the prompt fills the target's {self._positions:,} positions")
             return None
@@ -93,12 +96,11 @@ class LocalEngine:
 
     def _complete(self, batch: Sequence[_Prompt]) -> list[Completion] | None:
         """None if memory runs out."""
-        decoding, sampler = self._decoding, None
-        if decoding.temperature:
-            seeds = [prompt.row.seed(decoding.seed) for prompt in batch]
-            sampler = Sampler(seeds, decoding.temperature, decoding.top_p, decoding.top_k)
+        config, seeds = self._config, [each.row.seed(self._config.seed) for each in batch]
+        sampler = Sampler(config.temperature, config.top_p, config.top_k)
         try:
-            return complete(self._target, [each.ids for each in batch], batch[0].room, sampler)
+            prompts = [each.ids for each in batch]
+            return complete(self._target, prompts, batch[0].room, sampler, seeds)
         except torch.OutOfMemoryError:
             return None
 

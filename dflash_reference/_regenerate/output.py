@@ -4,8 +4,9 @@ import hashlib
 import os
 from pathlib import Path
 
+from .._base.errors import InputError, writing
+from .._base.files import atomic_file
 from .._data.sources import Source
-from .._errors import InputError, writing
 from .journal import Journal, as_line
 
 
@@ -32,17 +33,12 @@ class Output:
         raise InputError(f"{self.path} {what}: move it away, or choose another --out")
 
     def write(self, journal: Journal, last_row: int) -> None:
-        partial, digest = self.progress / "output.partial", hashlib.sha256()
-        with writing(str(self.path)):
-            try:
-                with partial.open("wb") as file:
-                    for entry in filter(None, map(journal.find, range(1, last_row + 1))):
-                        digest.update(line := as_line(entry.output))
-                        file.write(line)
-                    file.flush()
-                    os.fsync(file.fileno())
-                self.check_replaceable(journal)  # again, as days may have passed
-                journal.add_output(digest.hexdigest())
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
+        """Write the journal's rows in the data's order."""
+        digest = hashlib.sha256()
+        with writing(str(self.path)), atomic_file(self.path, self.progress) as file:
+            for entry in filter(None, map(journal.find, range(1, last_row + 1))):
+                digest.update(line := as_line(entry.output))
+                file.write(line)
+            file.flush()
+            self.check_replaceable(journal)  # again, as days may have passed
+            journal.add_output(digest.hexdigest())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._data.counts import BadRow
 from .._data.files import is_text
 from .._data.rows import REASONING_KEYS, Columns, Conversation, Message, parse_row
-from .settings import Decoding
+from .._settings.decoding import SamplingSettings
 
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
 _NATURAL_ENDS = (
@@ -24,7 +24,7 @@ class Reply(NamedTuple):
     has_reason: bool  # for its end
 
 
-def request_fields(model: str, decoding: Decoding) -> dict[str, Any]:
+def request_fields(model: str, decoding: SamplingSettings) -> dict[str, Any]:
     fields = {
         "model": model,
         "max_tokens": decoding.max_new_tokens,
@@ -39,7 +39,7 @@ def request_fields(model: str, decoding: Decoding) -> dict[str, Any]:
     return fields
 
 
-def neutral_fields(decoding: Decoding) -> dict[str, Any]:
+def neutral_fields(decoding: SamplingSettings) -> dict[str, Any]:
     """Servers take what a request leaves out from the model's generation_config, or their own."""
     filters = {"top_k": -1, "min_p": 0.0} if decoding.temperature else {}
     return {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, **filters}

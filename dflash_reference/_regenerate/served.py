@@ -10,11 +10,11 @@ from concurrent.futures import Future
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from .._errors import RunError
+from .._base.errors import RunError
+from .._settings.regenerate import CONCURRENCY, RegenerateConfig
 from .client import Client, Refused, Unanswered, kind_of
 from .protocol import neutral_fields, prompt_fields, request_fields
 from .rewrite import Rewrite
-from .settings import Decoding, Served
 
 _log = logging.getLogger(__name__)
 
@@ -25,20 +25,18 @@ _GREETING = {"messages": [{"role": "user", "content": "Say hello."}]}
 class ServedEngine:
     """Requests run on an event loop in a thread of its own, so the caller may have one too."""
 
-    def __init__(
-        self, settings: Served, decoding: Decoding, client: Client, portal: BlockingPortal
-    ) -> None:
-        self._settings, self._decoding = settings, decoding
+    def __init__(self, config: RegenerateConfig, client: Client, portal: BlockingPortal) -> None:
+        self._config, self._concurrency = config, config.concurrency or CONCURRENCY
         self._client, self._portal = client, portal
-        self._fields = request_fields(settings.served_name, decoding)
+        self._fields = request_fields(config.served_name, config)
         self._one_check, self._checks = portal.call(anyio.Lock), 0
 
     @classmethod
     @contextlib.contextmanager
-    def connected(cls, settings: Served, decoding: Decoding) -> Iterator["ServedEngine"]:
-        client = Client(settings)
+    def connected(cls, config: RegenerateConfig) -> Iterator["ServedEngine"]:
+        client = Client(config)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(client.http):
-            engine = cls(settings, decoding, client, portal)
+            engine = cls(config, client, portal)
             portal.call(engine._agree_on_fields)
             yield engine
 
@@ -48,7 +46,7 @@ class ServedEngine:
         ended: queue.SimpleQueue[Future[Rewrite]] = queue.SimpleQueue()
         try:
             while True:
-                for row in itertools.islice(rows, self._settings.concurrency - len(running)):
+                for row in itertools.islice(rows, self._concurrency - len(running)):
                     running.add(future := self._portal.start_task_soon(self._rewrite, row))
                     future.add_done_callback(ended.put)
                 if not running:
@@ -61,8 +59,8 @@ class ServedEngine:
 
     async def _agree_on_fields(self) -> None:
         """Strict servers refuse the fields that others need."""
-        neutral = neutral_fields(self._decoding)
-        greeting = self._fields | _GREETING | ({"seed": 0} if self._decoding.temperature else {})
+        neutral = neutral_fields(self._config)
+        greeting = self._fields | _GREETING | ({"seed": 0} if self._config.temperature else {})
         try:
             try:
                 await self._client.ask(neutral | greeting)
@@ -79,9 +77,9 @@ class ServedEngine:
 
     async def _rewrite(self, row: Rewrite) -> Rewrite:
         while not row.is_done:
-            request = self._fields | prompt_fields(row.conversation, self._decoding.thinking)
-            if self._decoding.temperature:
-                request["seed"] = row.seed(self._decoding.seed)
+            request = self._fields | prompt_fields(row.conversation, self._config.thinking)
+            if self._config.temperature:
+                request["seed"] = row.seed(self._config.seed)
             try:
                 reply = await self._client.ask(request)
             except Refused as error:

@@ -1,5 +1,1 @@
-"""One HTML page about a drafter, which needs no network and no script."""
-
-from .page import write_report
-
-__all__ = ["write_report"]
+"""Shows plain data: progress in a terminal, and an HTML page with no network or script."""

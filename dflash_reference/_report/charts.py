@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._decoding.trial import Trial
+from .._base.metrics import Decoded
 from . import axes
 from .axes import Axis
 from .history import RATES, Curve, History, Point
@@ -33,9 +33,9 @@ class Chart:
     bars: Sequence[float] = ()
 
 
-def by_position(trial: Trial) -> Chart:
-    title, shares = "Acceptance by block position", trial.acceptance_by_position
-    if not trial.passes:
+def by_position(decoded: Decoded) -> Chart:
+    title, shares = "Acceptance by block position", decoded.acceptance_by_position
+    if not decoded.passes:
         return Chart("positions", title, "No draft was verified: no answer has a second token.")
     caption = (
         "The share of verification passes that kept the draft at each position. A draft is kept "

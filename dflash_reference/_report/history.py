@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .._runtime.pulse import beat
+from .._base.heartbeat import beat
 
 RATES = ("tokens_per_second", "target_tokens_per_second", "drafter_tokens_per_second")
 _CURVES = ("loss", "queue_fill", "acceptance_length", *RATES)

@@ -1,20 +1,18 @@
 """Fills the template, and writes the page."""
 
-import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
-from .._decoding.trial import Trial
-from .._errors import writing
-from .._storage import UNFINISHED
+from .._base.errors import writing
+from .._base.files import atomic_file
+from .._base.metrics import Decoded
 from . import charts
 from .axes import short
+from .example import answer_lengths, typical_example
 from .history import History
-from .sample import answer_lengths, typical_sample
 
 
 class _Figure(NamedTuple):
@@ -25,46 +23,46 @@ class _Figure(NamedTuple):
 
 def write_report(
     path: Path,
-    trial: Trial,
+    decoded: Decoded,
     *,
     tokenizer: Any,
     facts: Mapping[str, str],
     metrics: Path | None,
     caveat: str | None = None,
 ) -> None:
-    """`facts` are rows of a label and a text. `caveat` warns of the trial's figures."""
+    """`facts` are rows of a label and a text. `caveat` warns of the acceptance figures."""
     history = History(metrics)
     page = _templates.get_template("page.html").render(
-        trial=trial,
+        decoded=decoded,
         facts=facts,
         caveat=caveat,
-        acceptance_figures=list(_acceptance_figures(trial)),
-        positions=charts.by_position(trial),
-        sample=typical_sample(trial, tokenizer),
+        acceptance_figures=list(_acceptance_figures(decoded)),
+        positions=charts.by_position(decoded),
+        sample=typical_example(decoded, tokenizer),
         training_figures=list(_training_figures(history)),
         curves=charts.of_training(history),
         notes=history.notes,
     )
-    with writing(f"the report to {path}"):
+    with writing(f"the report to {path}"), atomic_file(path) as file:
         # A file's name may hold bytes that are no UTF-8.
-        _replace(path, page.encode(errors="backslashreplace"))
+        file.write(page.encode(errors="backslashreplace"))
 
 
-def _acceptance_figures(trial: Trial) -> Iterator[_Figure]:
-    if not trial.passes:
+def _acceptance_figures(decoded: Decoded) -> Iterator[_Figure]:
+    if not decoded.passes:
         return
-    lengths, first = answer_lengths(trial).values(), trial.acceptance_by_position[0]
+    lengths, first = answer_lengths(decoded).values(), decoded.acceptance_by_position[0]
     yield _Figure(
         "Acceptance length",
-        f"{trial.acceptance_length:.2f}",
-        f"tokens a pass, of at most {trial.block_size}",
+        f"{decoded.acceptance_length:.2f}",
+        f"tokens a pass, of at most {decoded.block_size}",
     )
-    yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(trial.passes, 'pass')}")
+    yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(decoded.passes, 'pass')}")
     if len(lengths) > 1:
         span = f"{min(lengths):.2f}\N{EN DASH}{max(lengths):.2f}"
         yield _Figure("Range over prompts", span, "lowest and highest length")
-    prompts = _count(len(trial.answers), "prompt")
-    yield _Figure("New tokens", f"{trial.new_tokens:,}", f"in answer to {prompts}")
+    prompts = _count(len(decoded.answers), "prompt")
+    yield _Figure("New tokens", f"{decoded.new_tokens:,}", f"in answer to {prompts}")
 
 
 def _training_figures(history: History) -> Iterator[_Figure]:
@@ -94,24 +92,6 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds:.3g} s"
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """The file is whole or as it was. A link to it stays a link."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + UNFINISHED)
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 _templates = jinja2.Environment(

@@ -1,1 +1,1 @@
-"""The training pipeline."""
+"""A training run: its plan, threads, optimizer, checkpoints and logs."""

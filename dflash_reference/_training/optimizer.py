@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.barrier import Barrier
-from .._runtime.processes import Processes
-from .._runtime.streams import Mark, SideStream, Span
-from .._storage import HostTensor
+from .._base.tensor_files import HostTensor
+from .._concurrency.barrier import Barrier
+from .._concurrency.processes import Processes
+from .._concurrency.streams import Event, SideStream, Span
 from .replica import Replica
 
 _WARM_UP_SHARE = 0.04
 _MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_UPDATE_PATIENCE_SECONDS = 15.0
+_UPDATE_TIMEOUT_SECONDS = 15.0
 
 
 class Update(NamedTuple):
@@ -27,7 +27,7 @@ class Update(NamedTuple):
     work: Span
 
     def loss_and_gradient_norm(self) -> tuple[float, float]:
-        self.work.end.wait()
+        self.work.end.synchronize()
         loss, norm = self.figures.tolist()
         return loss, norm
 
@@ -65,7 +65,6 @@ class ShardedOptimizer:
         self._ready_to_update = Barrier(len(replicas), on_opening=self._begin_update)
         self._changed = threading.Condition()  # guards the next three
         self._steps, self._updating, self._is_torn = 0, 0, False
-        self._loss_weight_of_all = 0.0
         self._shards: list[dict[str, Tensor]] = [{} for _ in replicas]
         sizes = [0] * len(replicas)
         for name, weight in sorted(weights.items(), key=lambda item: (-item[1].numel(), item[0])):
@@ -77,8 +76,8 @@ class ShardedOptimizer:
             for shard in self._shards
         ]
         self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
-        self._updated = [Mark(replica.device) for replica in replicas]
-        # Each rank's sum of squared gradients, its loss and its D-PACE weight, on its own device.
+        self._updated = [Event(replica.device) for replica in replicas]
+        # Each rank's sum of squared gradients, its loss and the loss's weight, on its own device.
         self._partial_sums = [torch.zeros(3) for _ in replicas]
         devices = list(dict.fromkeys(replica.device for replica in replicas))
         self._side_streams = [{device: SideStream(device) for device in devices} for _ in replicas]
@@ -107,7 +106,7 @@ class ShardedOptimizer:
                 for kind, pieces in zip(("weight", *_MOMENTS), copies, strict=True):
                     state[f"{kind}/{name}"] = HostTensor(master.shape, pieces)
         for arrival in arrivals:
-            arrival.wait()
+            arrival.synchronize()
         return dict(sorted(state.items()))
 
     def restore_moments(self, state: Mapping[str, Tensor], steps: int) -> None:
@@ -124,7 +123,7 @@ class ShardedOptimizer:
 
     def await_update(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._updating, _UPDATE_PATIENCE_SECONDS)
+            self._changed.wait_for(lambda: not self._updating, _UPDATE_TIMEOUT_SECONDS)
 
     def _begin_update(self) -> None:
         with self._changed:
@@ -148,29 +147,25 @@ class ShardedOptimizer:
         own, shard = self._replicas[rank], self._shards[rank]
         gradients = [own.gradients[name] for name in shard]
         self._summed.wait()  # every replica has queued its whole backward pass
-        loss_weight = math.fsum(replica.loss_weight for replica in self._replicas)
         start = self._add_others_gradients(rank)
         if self._processes.launch.size > 1:
-            loss_weight = self._add_other_processes(rank, loss_weight)
+            self._add_other_processes(rank)
         norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
         self._partial_sums[rank] = torch.stack(
-            [torch.stack(norms).double().square().sum(), own.loss, own.dpace_weight]
+            [torch.stack(norms).double().square().sum(), own.loss, own.loss_weight]
         )
 
         self._ready_to_update.wait()  # later work follows every reader of the gradients
         with self._part_of_update():
-            figures = self._update(rank, gradients, loss_weight, learning_rate)
+            figures = self._update(rank, gradients, learning_rate)
             self._updated_all.wait()  # every shard's update is queued
             self._fetch_others_weights(rank)
         return Update(figures, learning_rate, Span(start, self._updated[rank]))
 
-    def _update(
-        self, rank: int, gradients: list[Tensor], loss_weight: float, learning_rate: float
-    ) -> Tensor:
+    def _update(self, rank: int, gradients: list[Tensor], learning_rate: float) -> Tensor:
         own, shard = self._replicas[rank], self._shards[rank]
         parts = [sums.to(own.device) for sums in self._partial_sums]
-        squares, loss, dpace_weight = torch.stack(parts).sum(0)
-        total_weight = dpace_weight + loss_weight  # one of them is 0
+        squares, loss, total_weight = torch.stack(parts).sum(0)
         norm = squares.sqrt() / total_weight
         if gradients:
             scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / total_weight
@@ -183,29 +178,26 @@ class ShardedOptimizer:
             own.weights[name].copy_(master)
         own.reset()
         figures = torch.stack([loss / total_weight, norm]).to("cpu", non_blocking=True)
-        self._updated[rank] = Mark(own.device)
+        self._updated[rank] = Event(own.device)
         return figures
 
-    def _add_other_processes(self, rank: int, loss_weight: float) -> float:
+    def _add_other_processes(self, rank: int) -> None:
         """The first thread sends everything, by name: other processes may split it otherwise."""
         self._summed.wait()
         if rank == 0:
             first, *others = self._replicas
             for other in others:
                 first.loss += other.loss.to(first.device)
-                first.dpace_weight += other.dpace_weight.to(first.device)
-                torch._foreach_zero_([other.loss, other.dpace_weight])
+                first.loss_weight += other.loss_weight.to(first.device)
+                torch._foreach_zero_([other.loss, other.loss_weight])
             sums = [
                 self._replicas[owner].gradients[name]
                 for name, owner in sorted(self._owners.items())
             ]
-            self._loss_weight_of_all = self._processes.add_up(
-                loss_weight, [first.loss, first.dpace_weight, *sums], first.device
-            )
+            self._processes.all_reduce([first.loss, first.loss_weight, *sums], first.device)
         self._summed.wait()
-        return self._loss_weight_of_all
 
-    def _add_others_gradients(self, rank: int) -> Mark:
+    def _add_others_gradients(self, rank: int) -> Event:
         """Fetch each once it is complete, beside the backward of earlier layers.
 
         Return the point where all replicas have finished their backward.
@@ -214,11 +206,11 @@ class ShardedOptimizer:
         for name in filter(self._shards[rank].__contains__, own.written):
             for other in self._replicas:
                 if other is not own:
-                    with self._beside(rank, other, own.written[name], other.written[name]):
+                    with self._on_side_streams(rank, other, own.written[name], other.written[name]):
                         own.gradients[name] += other.gradients[name].to(own.device)
         for replica in self._replicas:
-            next(reversed(replica.written.values())).hold(own.device)
-        finished = Mark(own.device)
+            next(reversed(replica.written.values())).wait(own.device)
+        finished = Event(own.device)
         self._side_streams[rank][own.device].join()
         return finished
 
@@ -228,15 +220,15 @@ class ShardedOptimizer:
         for name in reversed(own.written):
             if (owner := self._owners[name]) != rank:
                 other = self._replicas[owner]
-                with self._beside(rank, other, self._updated[rank], self._updated[owner]):
+                with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
                     own.weights[name].copy_(other.weights[name])
-                    own.arrivals[name] = Mark(own.device)
+                    own.arrivals[name] = Event(own.device)
 
     @contextlib.contextmanager
-    def _beside(self, rank: int, source: Replica, *after: Mark) -> Iterator[None]:
+    def _on_side_streams(self, rank: int, source: Replica, *after: Event) -> Iterator[None]:
         """Torch runs a copy on the source's current stream, in step with the destination's."""
         streams, device = self._side_streams[rank], self._replicas[rank].device
         with streams[source.device].current(), streams[device].current():
-            for mark in after:
-                mark.hold(device)
+            for event in after:
+                event.wait(device)
             yield

@@ -1,6 +1,7 @@
-"""Documents to a pack: one context, and their blocks cut into chunks. This runs on the host."""
+"""Packs samples into one context and chunks of blocks, in a few shape buckets. On the host."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,12 +10,59 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .._data.samples import Sample
-from .._model.loss import ROW_MULTIPLE
-from .._model.masks import Blocks
-from .shapes import Shapes
+from .._data.token_store import Sample
+from .._drafters.cross_entropy import ROW_MULTIPLE
+from .._drafters.masks import TILE, Blocks
+from .._drafters.objective import Chunk, Indices, Objective
 
-Indices = npt.NDArray[np.intp]
+_SIZES, _RATIO = 3, 4  # how many sizes there are at most, and how far apart
+_CHUNK_COST = 0.5  # of starting one more chunk, in units of the smallest
+
+
+@dataclass(frozen=True)
+class ShapeBuckets:
+    """Sizes, largest first. Unless `static`, the largest is a limit and nothing is padded."""
+
+    context_rows: tuple[int, ...]
+    chunk_blocks: tuple[int, ...]
+    static: bool
+
+    @classmethod
+    def up_to(cls, tokens: int, blocks: int, block_size: int, *, static: bool) -> "ShapeBuckets":
+        if not static:
+            return cls((tokens,), (blocks,), static)
+        return cls(
+            _bucket_sizes(tokens, TILE),
+            _bucket_sizes(blocks, TILE // math.gcd(TILE, block_size)),
+            static,
+        )
+
+    def context_for(self, tokens: int) -> int:
+        return min(size for size in self.context_rows if size >= tokens) if self.static else tokens
+
+    def chunks_for(self, blocks: int) -> list[int]:
+        """Sizes of chunks that hold this many blocks. Only the last may have room to spare."""
+        if self.static:
+            return _cut(blocks, self.chunk_blocks)
+        whole, rest = divmod(blocks, self.chunk_blocks[0])
+        return [self.chunk_blocks[0]] * whole + [rest] * bool(rest)
+
+
+def round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+def _bucket_sizes(largest: int, multiple: int) -> tuple[int, ...]:
+    sizes = {round_up(largest / _RATIO**bucket, multiple) for bucket in range(_SIZES)}
+    return tuple(sorted(sizes, reverse=True))
+
+
+def _cut(blocks: int, sizes: tuple[int, ...]) -> list[int]:
+    """What is left after the largest chunks goes into one more, or into smaller ones if cheaper."""
+    whole, rest = divmod(blocks, sizes[0])
+    endings = [[sizes[0]] * bool(rest), *([_cut(rest, sizes[1:])] if sizes[1:] else [])]
+    cheapest = min(endings, key=lambda ending: sum(ending) + _CHUNK_COST * sizes[-1] * len(ending))
+    return [sizes[0]] * whole + cheapest
 
 
 class Document(NamedTuple):
@@ -22,61 +70,35 @@ class Document(NamedTuple):
     anchors: Indices
 
 
-class Chunk(NamedTuple):
-    """Blocks that go through the layers together, and their slots that count towards the loss."""
-
-    blocks: Blocks
-    rows: Tensor  # [scored slots], in the last layer's output
-    labels: Tensor  # [scored slots]: rows of the head, or for soft labels of the context
-    weights: Tensor  # [scored slots]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Chunk":
-        return Chunk(Blocks(*map(change, self.blocks)), *map(change, self[1:]))
-
-
 class Pack(NamedTuple):
     positions: Tensor  # [context rows], each within its document
     chunks: list[Chunk]
-    loss_weight: float | None  # None for D-PACE: the chunks' weights only say which slots count
 
 
 @dataclass(frozen=True)
 class Packer:
-    shapes: Shapes
-    block_size: int
-    loss_decay: float | None  # None for D-PACE
-    head_row_of_token: Indices | None  # None for soft labels
+    buckets: ShapeBuckets
+    objective: Objective
 
     def pack(self, documents: Sequence[Document]) -> Pack:
-        """Slot k predicts the token at anchor + k, if that is supervised and in its document."""
         lengths = np.array([len(document.sample) for document in documents])
         starts = lengths.cumsum() - lengths
-        ids = np.concatenate([document.sample.ids for document in documents]).astype(np.intp)
+        ids = np.concatenate([document.sample.ids for document in documents])
         supervised = np.concatenate([document.sample.supervised for document in documents])
         owner = np.repeat(range(len(documents)), [len(document.anchors) for document in documents])
         anchors = np.concatenate([document.anchors for document in documents]) + starts[owner]
         blocks = np.stack([anchors, starts[owner], ids[anchors]])
-
-        slot = np.arange(self.block_size)
-        predicted = anchors[:, None] + slot
-        scored = (slot > 0) & (predicted < (starts + lengths)[owner, None])
-        scored &= supervised.take(predicted, mode="clip")
-        decay = np.exp(-(slot - 1).clip(0) / self.loss_decay) if self.loss_decay else 1
-        weights = (scored * decay).astype(np.float32)
-        if self.head_row_of_token is None:  # a token's distribution comes from the row before it
-            labels = predicted - 1
-        else:
-            labels = self.head_row_of_token[ids.take(predicted, mode="clip")]
+        ends = (starts + lengths)[owner]
+        scored, labels, weights = self.objective.targets(Sample(ids, supervised), anchors, ends)
 
         chunks, done = [], 0
-        for size in self.shapes.chunks_for(len(anchors)):
+        for size in self.buckets.chunks_for(len(anchors)):
             part = slice(done, done + size)
             chunks.append(_chunk(blocks[:, part], size, scored[part], labels[part], weights[part]))
             done += size
         positions = np.arange(len(ids)) - starts.repeat(lengths)
-        positions = np.pad(positions, (0, self.shapes.context_for(len(ids)) - len(ids)))
-        loss_weight = float(weights.sum(dtype=np.float64)) if self.loss_decay else None
-        return Pack(torch.from_numpy(positions), chunks, loss_weight)
+        positions = np.pad(positions, (0, self.buckets.context_for(len(ids)) - len(ids)))
+        return Pack(torch.from_numpy(positions), chunks)
 
 
 def _chunk(

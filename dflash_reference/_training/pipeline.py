@@ -3,33 +3,34 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import on_device
-from .._metrics import StepMetrics
-from .._model.drafter import FrozenEnds, initial_weights
-from .._model.loss import Scorer
-from .._runtime.channel import Channel, Closed
-from .._runtime.compiling import compiler_settings
-from .._runtime.processes import Processes
-from .._runtime.pulse import beat
-from .._runtime.threads import Crew
-from .._runtime.trace import Trace
-from .._target import Target
-from .compiled import StepFunctions
-from .drafter_worker import DrafterWorker, Report
-from .meter import Meter
+from .._base.devices import on_device
+from .._base.heartbeat import beat
+from .._base.metrics import StepMetrics
+from .._concurrency.compiling import compiler_settings
+from .._concurrency.ordered_queue import Closed, OrderedQueue
+from .._concurrency.processes import Processes
+from .._concurrency.profiler import Profiler
+from .._concurrency.threads import ThreadGroup
+from .._drafters.architectures import ARCHITECTURES, initial_weights
+from .._drafters.backbone import EmbedAndHead
+from .._drafters.cross_entropy import LinearCrossEntropy
+from .._drafters.objective import Indices, Objective
+from .._target.model import Target
+from .._target.placement import Placement
+from .meter import StepMeter
 from .optimizer import ShardedOptimizer, weights_in
-from .packing import Indices, Packer
+from .packing import Packer
 from .plan import Plan
-from .replica import Replica
-from .taps import TapReader, make_fuser
-from .target_worker import Delivery, TargetWorker, choose_kept
+from .replica import Replica, StepFunctions
+from .sources import HiddenStateSource, QueueItem
+from .workers import DrafterWorker, StepResult, TargetWorker
 
 _log = logging.getLogger(__name__)
 
@@ -40,53 +41,46 @@ class Pipeline:
     def __init__(
         self,
         plan: Plan,
-        targets: dict[torch.device, Target],
+        sources: Sequence[HiddenStateSource],
+        frozen: EmbedAndHead,
         state: Mapping[str, Tensor] | None = None,
         processes: Processes | None = None,
         first_weights: dict[str, Tensor] | None = None,
     ) -> None:
         """`state` is a checkpoint's, and `first_weights` are a warm start's."""
         self._plan, config = plan, plan.config
-        self._compiles_target = (
-            plan.target_devices[0].type == "cuda" and config.compile is not False
+        self.target_workers = [TargetWorker(plan, *ranked) for ranked in enumerate(sources)]
+        self._frozen = frozen
+        head, head_row_of_token = _training_head(plan, frozen)
+        objective = ARCHITECTURES[plan.drafter.architecture].objective(
+            plan.drafter,
+            plan.position_weights,
+            None if config.labels == "target" else head_row_of_token,
         )
-        fuse, kept = make_fuser() if self._compiles_target else None, choose_kept(plan)
-        taps, soft = plan.drafter.target_layer_ids, config.labels == "target"
-        readers = [TapReader(targets[device], taps, soft, fuse) for device in plan.target_devices]
-        if shortcoming := readers[0].shortcoming:
-            _log.warning("The target is slow: %s. --keep-gib spares it later epochs.", shortcoming)
-        self.target_workers = [TargetWorker(plan, *ranked, kept) for ranked in enumerate(readers)]
-
-        ends, head_row_of_token = _training_head(plan, targets[plan.target_devices[0]].ends)
         weights = weights_in(state) if state else first_weights
         weights = weights or initial_weights(plan.drafter, config.seed)
-        self._replicas = _make_replicas(plan, weights, ends)
+        self._replicas = _make_replicas(plan, weights, objective, head)
         self.optimizer = ShardedOptimizer(self._replicas, weights, processes)
         if state:
             self.optimizer.restore_moments(state, plan.steps.start)
-        packer = Packer(
-            plan.shapes,
-            plan.drafter.block_size,
-            plan.loss_decay,
-            None if soft else head_row_of_token,
-        )
-        self._meter: Meter | None = None
+        packer = Packer(plan.buckets, objective)
+        self._meter: StepMeter | None = None
         self.drafter_workers = [
             DrafterWorker(plan, rank, replica, packer, self.optimizer)
             for rank, replica in enumerate(self._replicas)
         ]
 
-    def frozen_ends(self, target: Target) -> FrozenEnds:
+    def embed_and_head(self) -> EmbedAndHead:
         """With the whole head, on the first drafter's device."""
         if self._plan.config.vocabulary == "full":
-            return self._replicas[0].scorer.ends
-        return target.ends.to(self._replicas[0].device, self._plan.drafter_dtype)
+            return self._replicas[0].cross_entropy.frozen
+        return self._frozen.to(self._replicas[0].device, self._plan.drafter_dtype)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
         """What the workers need around them."""
         threads = len(self.target_workers) + len(self.drafter_workers)
-        compiles = self._plan.shapes.fixed or self._compiles_target
+        compiles = self._plan.buckets.static or self._plan.compile_target
         compiler = compiler_settings(threads) if compiles else contextlib.nullcontext()
         with compiler, _share_cores(threads):
             yield
@@ -100,11 +94,11 @@ class Pipeline:
         `on_step` may read the optimizer, and no update follows a step that was not finite.
         """
         plan, steps, ranks = self._plan, self._plan.steps, len(self.drafter_workers)
-        queue: Channel[Delivery] = Channel(plan.queue_bytes, plan.positions_left())
-        reports: Channel[Report] = Channel()
-        permits: Channel[None] = Channel()
-        trace = Trace(trace_path, steps, ranks)
-        self._meter = meter = Meter(plan, reports, queue)
+        queue: OrderedQueue[QueueItem] = OrderedQueue(plan.queue_bytes, plan.positions_left())
+        reports: OrderedQueue[StepResult] = OrderedQueue()
+        permits: OrderedQueue[None] = OrderedQueue()
+        trace = Profiler(trace_path, steps, ranks)
+        self._meter = meter = StepMeter(plan, reports, queue)
 
         def wake_all() -> None:
             for wake in (
@@ -116,14 +110,14 @@ class Pipeline:
             ):
                 wake()
 
-        if plan.shapes.fixed and steps:
+        if plan.buckets.static and steps:
             _log.info("Compiling every shape before the first step. A later start reuses the work.")
-        with self.settings(), contextlib.closing(trace), Crew(wake_all) as crew:
+        with self.settings(), contextlib.closing(trace), ThreadGroup(wake_all) as threads:
             for rank, target in enumerate(self.target_workers):
-                crew.start(f"target-{rank}", functools.partial(target.run, queue, trace))
+                threads.start(f"target-{rank}", functools.partial(target.run, queue, trace))
             for rank, drafter in enumerate(self.drafter_workers):
                 work = functools.partial(drafter.run, queue, reports, permits, trace)
-                crew.start(f"drafter-{rank}", work)
+                threads.start(f"drafter-{rank}", work)
             try:
                 trace.after_steps(steps.start, is_end=False)
                 for step in steps:
@@ -153,11 +147,15 @@ def load_targets(plan: Plan) -> dict[torch.device, Target]:
     for device in dict.fromkeys(plan.target_devices):
         # Kernels are tuned on their first call, so that should be of a real length.
         with on_device(device):
-            targets[device] = plan.target.load(device, plan.target_dtype, plan.longest_sample)
+            targets[device] = Target.load(
+                plan.target, Placement(device, plan.target_dtype), plan.longest_sample
+            )
     return targets
 
 
-def _make_replicas(plan: Plan, weights: dict[str, Tensor], ends: FrozenEnds) -> list[Replica]:
+def _make_replicas(
+    plan: Plan, weights: dict[str, Tensor], objective: Objective, frozen: EmbedAndHead
+) -> list[Replica]:
     config = plan.config
     functions = StepFunctions(
         compiled=plan.compile_layers,
@@ -165,22 +163,32 @@ def _make_replicas(plan: Plan, weights: dict[str, Tensor], ends: FrozenEnds) -> 
         checkpointing=config.checkpointing,
         cuda_graphs=config.cuda_graphs,
     )
-    scorers = {
-        device: Scorer(ends.to(device, plan.drafter_dtype), config.fp8 != "off", functions.sweep)
+    cross_entropies = {
+        device: LinearCrossEntropy(
+            frozen.to(device, plan.drafter_dtype), config.fp8 != "off", functions.softmax
+        )
         for device in set(plan.drafter_devices)
     }
     return [
-        Replica(plan.drafter, weights, scorers[device], functions, plan.shapes, config.fp8 == "all")
+        Replica(
+            plan.drafter,
+            weights,
+            objective,
+            cross_entropies[device],
+            functions,
+            plan.buckets,
+            config.fp8 == "all",
+        )
         for device in plan.drafter_devices
     ]
 
 
-def _training_head(plan: Plan, ends: FrozenEnds) -> tuple[FrozenEnds, Indices]:
+def _training_head(plan: Plan, frozen: EmbedAndHead) -> tuple[EmbedAndHead, Indices]:
     """The head that the loss uses, and each token's row in it."""
     if plan.config.vocabulary == "full":
-        return ends, np.arange(plan.drafter.vocab_size)
+        return frozen, np.arange(plan.drafter.vocab_size)
     seen = plan.samples.answer_tokens
-    return ends.with_head_rows(torch.from_numpy(np.flatnonzero(seen))), seen.cumsum() - 1
+    return frozen.with_head_rows(torch.from_numpy(np.flatnonzero(seen))), seen.cumsum() - 1
 
 
 @contextlib.contextmanager

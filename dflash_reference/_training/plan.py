@@ -8,77 +8,64 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from .._config import TrainConfig
-from .._data.counts import Counts
-from .._data.samples import Sample, SampleStore
+from .._base.devices import check_cpu_compiler, dtype_name, has_fp8, resolve_dtype, resolve_roles
+from .._base.errors import InputError
+from .._base.launch import Launch
 from .._data.schedule import Schedule
-from .._data.sources import Source
-from .._data.tokenize import tokenize
-from .._devices import check_cpu_compiler, has_fp8, resolve_dtype, resolve_roles
-from .._errors import InputError
-from .._launch import Launch
-from .._model.config import FULL, SLIDING, DrafterConfig
-from .._model.products import FP8_MULTIPLE
-from .._target import TargetInfo
-from .shapes import Shapes
-from .warm_start import check_mask_token, continued_shape
+from .._data.token_store import Sample, TokenStore
+from .._drafters.config import DrafterConfig
+from .._drafters.linear import FP8_MULTIPLE
+from .._drafters.position_weights import PositionWeights, position_weights
+from .._settings.recipes import RECIPES, Recipe
+from .._settings.training import TrainConfig
+from .._target.info import TargetInfo
+from .drafter_shape import drafter_config
+from .packing import ShapeBuckets
+from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
 GIB = 2**30
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    layers: int
-    taps: int
-    block_size: int
-    anchors: int
-    max_length: int
+class Hardware(NamedTuple):
+    launch: Launch
+    target_devices: list[torch.device]
+    drafter_devices: list[torch.device]
+    recipe: Recipe
+    compile_layers: bool
     batch_size: int
-    epochs: int
-    learning_rate: float
-    position_weights: str
-    chunk_slots: int
-    target_tokens: int  # to pack into one pass, unless a sample is longer
+    max_length: int
 
 
-# The GPU recipe is the DFlash paper's, with D-PACE. Its batch divides evenly among 1, 2, 3, 4 or
-# 6 threads.
-RECIPES = {
-    "cuda": _Recipe(
-        5,
-        5,
-        16,
-        512,
-        max_length=3072,
-        batch_size=12,
-        epochs=6,
-        learning_rate=6e-4,
-        position_weights="dpace",
-        chunk_slots=16384,
-        target_tokens=16384,
-    ),
-    "cpu": _Recipe(
-        1,
-        3,
-        4,
-        32,
-        max_length=1024,
-        batch_size=4,
-        epochs=1,
-        learning_rate=1e-3,
-        position_weights="decay",
-        chunk_slots=512,
-        target_tokens=0,
-    ),
-}
+def choose_hardware(
+    config: TrainConfig, target: TargetInfo, launch: Launch | None = None, is_resumed: bool = False
+) -> Hardware:
+    launch = launch or Launch()
+    target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
+    recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
+    if config.compile and not on_gpu:
+        check_cpu_compiler()
+    compile_layers = on_gpu if config.compile is None else config.compile
+    if config.cuda_graphs and not (on_gpu and compile_layers):
+        raise InputError("--cuda-graphs needs compiled layers, on drafter devices that are GPUs")
+    threads = len(drafter_devices) * launch.size
+    batch_size = config.batch_size or max(recipe.batch_size, threads)
+    if batch_size < threads:
+        problem = f"--batch-size {batch_size} leaves some of {threads} drafter threads idle"
+        if not is_resumed:
+            raise InputError(problem)
+        _log.warning("The run's %s.", problem)
+
+    target.check_kernels(target_devices, config.allow_slow_kernels)
+    max_length = target.longest_sample(config.max_length or recipe.max_length)
+    return Hardware(
+        launch, target_devices, drafter_devices, recipe, compile_layers, batch_size, max_length
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +73,7 @@ class Plan:
     config: TrainConfig
     target: TargetInfo
     drafter: DrafterConfig
-    samples: SampleStore
-    counts: Counts
+    samples: TokenStore
     max_length: int
     longest_sample: int
     schedule: Schedule
@@ -98,13 +84,17 @@ class Plan:
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
     compile_layers: bool
-    shapes: Shapes
+    buckets: ShapeBuckets
     target_tokens: int  # that one pass of a target takes, unless a sample is longer
     anchors: int
     learning_rate: float
-    loss_decay: float | None  # None for D-PACE
+    position_weights: PositionWeights
     bytes_per_token: int
     queue_bytes: int
+
+    @property
+    def compile_target(self) -> bool:
+        return self.target_devices[0].type == "cuda" and self.config.compile is not False
 
     def sample_at(self, position: int) -> Sample:
         return self.samples[self.schedule.sample_at(position)]
@@ -112,24 +102,24 @@ class Plan:
     def length_at(self, position: int) -> int:
         return self.samples.lengths[self.schedule.sample_at(position)]
 
-    def deal(self, positions: Sequence[int], hands: int) -> list[list[int]]:
-        """The costliest sample goes first, to the hand with least to do."""
+    def assign(self, positions: Sequence[int], workers: int) -> list[list[int]]:
+        """Split samples among workers: the largest first, to the least loaded worker."""
         candidates = self.samples.candidate_counts
         blocks = {
             at: min(candidates[self.schedule.sample_at(at)], self.anchors) for at in positions
         }
-        shares: list[list[int]] = [[] for _ in range(hands)]
-        loads = [0] * hands
+        shares: list[list[int]] = [[] for _ in range(workers)]
+        loads = [0] * workers
         for position in sorted(blocks, key=lambda position: -blocks[position]):
-            hand = loads.index(min(loads))
-            shares[hand].append(position)
-            loads[hand] += blocks[position]
+            worker = loads.index(min(loads))
+            shares[worker].append(position)
+            loads[worker] += blocks[position]
         # In the queue's order: a later sample may have no room until an earlier one is taken.
         return list(map(sorted, shares))
 
     def own_positions(self, step: int) -> list[int]:
         """This process's share of the step's batch."""
-        return self.deal(self.schedule.positions(step), self.launch.size)[self.launch.rank]
+        return self.assign(self.schedule.positions(step), self.launch.size)[self.launch.rank]
 
     def positions_left(self) -> Iterator[int]:
         return (position for step in self.steps for position in self.own_positions(step))
@@ -150,13 +140,12 @@ class Plan:
             "block_size": drafter.block_size,
             "layers": len(drafter.layer_types),
             "taps": list(drafter.target_layer_ids),
-            "position_weights": "decay" if self.loss_decay else "dpace",
-            "loss_decay": self.loss_decay,
+            **self.position_weights.settings(),
             "mask_token_id": drafter.mask_token_id,
             "chunk_slots": config.chunk_slots or recipe.chunk_slots,
         }
         if self.target_devices[0].type == self.drafter_devices[0].type:  # or each has its own
-            chosen["dtype"] = str(self.drafter_dtype).removeprefix("torch.")
+            chosen["dtype"] = dtype_name(self.drafter_dtype)
             chosen["compile"] = self.compile_layers
         return dataclasses.replace(config, **chosen)
 
@@ -177,34 +166,15 @@ class Plan:
 
 def make_plan(
     config: TrainConfig,
-    data: Source,
     target: TargetInfo,
-    launch: Launch | None = None,
+    hardware: Hardware,
+    samples: TokenStore,
     first_step: int = 0,
-    scratch: Path | None = None,
     continued: DrafterConfig | None = None,
 ) -> Plan:
-    """`continued` is the shape of the drafter that a warm start began with."""
-    launch = launch or Launch()
-    continued = continued and continued_shape(continued, config, target)
-    target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
-    recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
-    if config.compile and not on_gpu:
-        check_cpu_compiler()
-    compile_layers = on_gpu if config.compile is None else config.compile
-    if config.cuda_graphs and not (on_gpu and compile_layers):
-        raise InputError("--cuda-graphs needs compiled layers, on drafter devices that are GPUs")
-    threads = len(drafter_devices) * launch.size
-    batch_size = config.batch_size or max(recipe.batch_size, threads)
-    if batch_size < threads:
-        problem = f"--batch-size {batch_size} leaves some of {threads} drafter threads idle"
-        if not first_step:
-            raise InputError(problem)
-        _log.warning("The run's %s.", problem)
-
-    target.check_kernels(target_devices, config.allow_slow_kernels)
-    max_length = target.longest_sample(config.max_length or recipe.max_length)
-    samples, counts = _tokenize(data, target, max_length, scratch)
+    """Plan a run over `samples`. `continued` is the shape of a warm start's drafter."""
+    recipe, launch, batch_size = hardware.recipe, hardware.launch, hardware.batch_size
+    target_devices, drafter_devices = hardware.target_devices, hardware.drafter_devices
     if continued:
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
@@ -238,21 +208,21 @@ def make_plan(
         _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
     anchors = config.anchors or recipe.anchors
-    share = math.ceil(batch_size / threads)
+    share = math.ceil(batch_size / (len(drafter_devices) * launch.size))
     chunk_slots = config.chunk_slots or recipe.chunk_slots
-    shapes = Shapes.up_to(
+    buckets = ShapeBuckets.up_to(
         tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
         blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
         block_size=drafter.block_size,
-        fixed=compile_layers or on_gpu,
+        static=hardware.compile_layers or drafter_devices[0].type == "cuda",
     )
+    weighting = "decay" if config.loss_decay else config.position_weights or recipe.position_weights
     return Plan(
         config=config,
         target=target,
         drafter=drafter,
         samples=samples,
-        counts=counts,
-        max_length=max_length,
+        max_length=hardware.max_length,
         longest_sample=longest_sample,
         schedule=schedule,
         steps=range(first_step, schedule.steps),
@@ -261,38 +231,15 @@ def make_plan(
         drafter_devices=drafter_devices,
         target_dtype=resolve_dtype(config.dtype, target_devices[0]),
         drafter_dtype=drafter_dtype,
-        compile_layers=compile_layers,
-        shapes=shapes,
+        compile_layers=hardware.compile_layers,
+        buckets=buckets,
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
         anchors=anchors,
         learning_rate=config.learning_rate or recipe.learning_rate,
-        loss_decay=_loss_decay(config, recipe, drafter.block_size),
+        position_weights=position_weights(weighting, drafter.block_size, config.loss_decay),
         bytes_per_token=bytes_per_token,
         queue_bytes=queue_bytes,
     )
-
-
-def _loss_decay(config: TrainConfig, recipe: _Recipe, block_size: int) -> float | None:
-    if config.loss_decay or (config.position_weights or recipe.position_weights) == "dpace":
-        return config.loss_decay
-    return default_decay(block_size)
-
-
-def default_decay(block_size: int) -> float:
-    """A line through the paper's choices: 4 at block size 8, and 7 at 16."""
-    return 1 + 3 * block_size / 8
-
-
-def _tokenize(
-    data: Source, target: TargetInfo, max_length: int, scratch: Path | None
-) -> tuple[SampleStore, Counts]:
-    counts = Counts(data.skip_malformed)
-    placed = tokenize(data.read(counts, need_answers=True), target.chat, max_length, counts)
-    samples = SampleStore((sample for _, sample in placed), target.config.vocab_size, scratch)
-    _log.info("Data: %s", counts.summary())
-    for line in counts.reasons():
-        _log.warning("  %s", line)
-    return samples, counts
 
 
 def _check_fp8(
@@ -306,80 +253,3 @@ def _check_fp8(
     for name in ("vocab_size", "hidden_size", *mlp):
         if (size := getattr(drafter, name)) % FP8_MULTIPLE:
             raise InputError(f"--fp8 needs a {name} that {FP8_MULTIPLE} divides, not {size}")
-
-
-def drafter_config(
-    config: TrainConfig, recipe: _Recipe, target: TargetInfo, samples: SampleStore
-) -> DrafterConfig:
-    """Only listed values come from the target: its partial or scaled RoPE must not."""
-    source, depth = target.config, target.config.num_hidden_layers
-    taps = tuple(config.taps or spread_taps(depth, recipe.taps))
-    if not all(0 <= tap < depth - 1 for tap in taps):
-        raise InputError(
-            f"--taps must be from 0 to {depth - 2}: the target has {depth} layers, and the last "
-            "one's output is not available before its norm"
-        )
-    layers = config.layers or min(recipe.layers, max(depth // 4, 1))
-    sliding = layers - 1 if config.sliding_window else 0
-    block_size = config.block_size or recipe.block_size
-    if sliding and config.sliding_window < block_size:
-        raise InputError(f"--sliding-window must be 0, or at least the block size, {block_size}")
-    heads, key_heads, head_dim = attention_shape(source)
-    width = getattr(source, "intermediate_size", None)
-    rope = getattr(source, "rope_parameters", None) or {}
-    return DrafterConfig(
-        hidden_size=source.hidden_size,
-        vocab_size=source.vocab_size,
-        intermediate_size=width if isinstance(width, int) else 3 * source.hidden_size,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        head_dim=head_dim,
-        layer_types=(SLIDING,) * sliding + (FULL,) * (layers - sliding),
-        sliding_window=config.sliding_window if sliding else None,
-        block_size=block_size,
-        mask_token_id=_mask_token(config.mask_token_id, target, samples),
-        target_layer_ids=taps,
-        num_target_layers=depth,
-        rope_theta=float(rope.get("rope_theta", 1e6)),
-        max_position_embeddings=getattr(source, "max_position_embeddings", None) or 32768,
-    )
-
-
-def spread_taps(depth: int, count: int) -> list[int]:
-    """Evenly from layer 1 to the third from last, as z-lab does; fewer in a shallow target."""
-    if depth < 5:
-        return list(range(max(depth - 1, 1)))[-count:]
-    return sorted({round(1 + index * (depth - 4) / (count - 1)) for index in range(count)})
-
-
-def attention_shape(source: Any) -> tuple[int, int, int]:
-    """Query heads, key heads and head size: the target's, if that size suits flex_attention."""
-    heads = getattr(source, "num_attention_heads", None)
-    head_dim = heads and (getattr(source, "head_dim", None) or source.hidden_size // heads)
-    if heads and head_dim in (16, 32, 64, 128):
-        return heads, getattr(source, "num_key_value_heads", None) or heads, head_dim
-    head_dim = 128 if source.hidden_size >= 512 else 16
-    heads = 2 ** (max(source.hidden_size // head_dim, 1).bit_length() - 1)
-    return heads, max(heads // 4, 1), head_dim
-
-
-def _mask_token(chosen: int | None, target: TargetInfo, samples: SampleStore) -> int:
-    """An existing embedding row that text never uses."""
-    tokenizer, rows = target.tokenizer, target.config.vocab_size
-    if chosen is not None:
-        if chosen >= rows:
-            raise InputError(f"--mask-token-id must be below the target's vocabulary size, {rows}")
-        return chosen
-    used = samples.used_tokens
-    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
-    for token in (tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)):
-        if token is not None and token < rows and not used[token] and token not in roles:
-            return int(token)
-    token = int(np.flatnonzero(used == used.min())[-1])
-    _log.warning(
-        "The target has no spare token, so ordinary token %d fills the masked slots. If text may "
-        "contain it, choose another with --mask-token-id.",
-        token,
-    )
-    return token

@@ -4,28 +4,88 @@ Given the context's keys and values, blocks do not depend on each other. So each
 goes forward and backward before the next starts: memory follows the chunk, and nothing is redone.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from .._model.config import DrafterConfig
-from .._model.drafter import Drafter
-from .._model.layers import KeysValues
-from .._model.loss import Scorer, dpace_weights
-from .._model.products import Projection
-from .._runtime.streams import Mark, Pacer, SideStream, Span
-from .compiled import StepFunctions
-from .packing import Chunk, Pack
-from .shapes import Shapes
+from .._concurrency.compiling import compile_copy
+from .._concurrency.streams import Event, LaunchThrottle, SideStream, Span
+from .._drafters.architectures import build_drafter
+from .._drafters.backbone import Drafter
+from .._drafters.config import DrafterConfig
+from .._drafters.cross_entropy import LinearCrossEntropy, SoftmaxTerms, softmax_terms
+from .._drafters.layers import KeysValues, Layer, attend
+from .._drafters.linear import Linear
+from .._drafters.objective import Chunk, Objective
+from .._drafters.rope import Rotation
+from .._target.model import HiddenStates
+from .packing import Pack, ShapeBuckets
+
+# The mode "reduce-overhead", without partitions. With them, the parts of the mask that only
+# backward reads stay at the caller's addresses, and it is recorded anew whenever those change.
+_CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": False}
 
 
-class HiddenStates(NamedTuple):
-    """One sample's, in host memory. Each matrix comes in pieces of whole rows."""
+class StepFunctions:
+    """Shared by all drafter threads, with no lock around its compiled calls."""
 
-    taps: Sequence[Tensor]  # [S, taps * hidden]
-    final: Sequence[Tensor] = ()  # [S, hidden], for soft labels
+    def __init__(
+        self,
+        *,
+        compiled: bool,
+        on_gpu: bool,
+        checkpointing: bool = False,
+        cuda_graphs: bool = False,
+    ) -> None:
+        self.cuda_graphs = cuda_graphs
+        self.context: Callable[..., list[KeysValues]] = _padded_context
+        self.layer: Callable[..., Tensor] = _checkpointed if checkpointing else _run_layer
+        self.softmax: SoftmaxTerms = softmax_terms
+        if compiled:
+            self.context = compile_copy(self.context)
+            self.layer = compile_copy(self.layer, options=_CUDA_GRAPHS if cuda_graphs else None)
+            # An online softmax takes two exponentials for each logit, and is then bound by those.
+            softmax = compile_copy(softmax_terms, options={"online_softmax": False})
+            self.softmax = functools.partial(_for_any_rows, softmax)
+        elif on_gpu:  # uncompiled flex_attention builds all the scores
+            self.layer = functools.partial(self.layer, attend=compile_copy(attend))
+
+
+def _padded_context(
+    drafter: Drafter, taps: Tensor, positions: Tensor, rows: int
+) -> list[KeysValues]:
+    """Attention skips empty tiles, so one length of keys serves every pack at almost no cost."""
+    padding = (0, 0, 0, rows - taps.shape[0])
+    return [
+        (F.pad(keys, padding).contiguous(), F.pad(values, padding).contiguous())
+        for keys, values in drafter.context(taps, positions)
+    ]
+
+
+def _run_layer(layer: Layer, *args: Any, **kwargs: Any) -> Tensor:
+    return layer.forward(*args, **kwargs)
+
+
+def _checkpointed(*args: Any, **kwargs: Any) -> Tensor:
+    # The layers draw no random numbers, so there is no state to restore.
+    output: Tensor = checkpoint(
+        _run_layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs
+    )
+    return output
+
+
+def _for_any_rows(
+    softmax: SoftmaxTerms, in_fp8: bool, logits: Tensor, wanted: Tensor | None
+) -> Any:
+    for matrix in (logits, wanted):
+        if matrix is not None:
+            torch._dynamo.mark_dynamic(matrix, 0)
+    return softmax(in_fp8, logits, wanted)
 
 
 class Replica:
@@ -33,16 +93,18 @@ class Replica:
         self,
         config: DrafterConfig,
         weights: dict[str, Tensor],
-        scorer: Scorer,
+        objective: Objective,
+        cross_entropy: LinearCrossEntropy,
         functions: StepFunctions,
-        shapes: Shapes,
+        buckets: ShapeBuckets,
         fp8_layers: bool = False,
     ) -> None:
-        self.scorer, self._functions, self._shapes = scorer, functions, shapes
-        self.device, dtype = scorer.ends.head.device, scorer.ends.head.dtype
-        self._uploads, self._pacer = SideStream(self.device), Pacer(self.device, lead=6)
+        self.cross_entropy, self._functions, self._buckets = cross_entropy, functions, buckets
+        self._objective = objective
+        self.device, dtype = cross_entropy.frozen.head.device, cross_entropy.frozen.head.dtype
+        self._uploads, self._throttle = SideStream(self.device), LaunchThrottle(self.device, lead=6)
         own = {name: weight.to(self.device, dtype, copy=True) for name, weight in weights.items()}
-        self._drafter = Drafter.with_weights(config, own)
+        self._drafter = build_drafter(config, own)
         self.weights = dict(self._drafter.named_parameters())
         self._names = {weight: name for name, weight in self.weights.items()}
         # Sums, not means: they are divided once, by the whole step's weight.
@@ -51,14 +113,13 @@ class Replica:
             for name, weight in self.weights.items()
         }
         self.loss = torch.zeros((), dtype=torch.float64, device=self.device)
-        self.loss_weight = 0.0
-        self.dpace_weight = torch.zeros_like(self.loss)  # in its place: only the device knows it
+        self.loss_weight = torch.zeros_like(self.loss)
         # Where each gradient was last written, in that order.
-        self.written = dict.fromkeys(self.weights, Mark(self.device))
+        self.written = dict.fromkeys(self.weights, Event(self.device))
         # New weights that are still on their way from another replica.
-        self.arrivals: dict[str, Mark] = {}
+        self.arrivals: dict[str, Event] = {}
         for name, module in self._drafter.named_modules():
-            if isinstance(module, Projection):
+            if isinstance(module, Linear):
                 module.in_fp8 = fp8_layers and ".mlp." in name
                 if not functions.cuda_graphs:  # which cannot change their inputs
                     module.sum_gradient_into(self.gradients[f"{name}.weight"])
@@ -73,23 +134,22 @@ class Replica:
         chunks = [chunk.map(lambda field: upload([field])) for chunk in pack.chunks]
         self._uploads.join()
 
-        start = Mark(self.device)
-        rows = self._shapes.context_rows[0] if self._shapes.fixed else len(taps)
+        start = Event(self.device)
+        rows = self._buckets.context_rows[0] if self._buckets.static else len(taps)
         self._await_weights(drafter.context_modules)
         context = self._functions.context(drafter, taps, positions, rows)
         totals = [
             [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
         ]
         for chunk in chunks:
-            self._add_chunk(chunk, context, totals, final, uses_dpace=pack.loss_weight is None)
+            self._add_chunk(chunk, context, totals, final)
         self._backward(
             [part for pair in context for part in pair],
             [part.to(taps.dtype) for pair in totals for part in pair],
             [],
             drafter.context_modules,
         )
-        self.loss_weight += pack.loss_weight or 0.0
-        return Span(start, Mark(self.device))
+        return Span(start, Event(self.device))
 
     def _add_chunk(
         self,
@@ -97,53 +157,43 @@ class Replica:
         context: list[KeysValues],
         totals: list[list[Tensor]],
         final: Tensor | None,
-        uses_dpace: bool,
     ) -> None:
-        """Add the gradient by the context's keys and values to `totals`."""
+        """Run a chunk forward and backward. Add the gradient by the context to `totals`."""
         drafter = self._drafter
         if self._functions.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        slots, rotation = drafter.masked_blocks(chunk.blocks, self.scorer.ends.embedding)
-        masks = drafter.layer_masks(chunk.blocks, context[0][0].shape[1], tiled=slots.is_cuda)
-        passes = []
-        for layer, keys_values, mask, total in zip(
-            drafter.layers, context, masks, totals, strict=True
-        ):
-            self._pacer.before_piece()
-            self._await_weights([layer])
-            inputs = [tensor.detach().requires_grad_() for tensor in (slots, *keys_values)]
-            slots = self._functions.layer(layer, inputs[0], rotation, tuple(inputs[1:]), mask)
-            passes.append((layer, inputs, slots, total))
+        length, passes, scored = context[0][0].shape[1], [], []
+        masks = drafter.layer_masks(chunk.blocks, length, tiled=self.device.type == "cuda")
 
-        gradient = self._score(slots, chunk, final, uses_dpace)
+        def run_layer(index: int, layer: Any, slots: Tensor, rotation: Rotation) -> Tensor:
+            self._throttle.wait()
+            self._await_weights([layer])
+            inputs = [tensor.detach().requires_grad_() for tensor in (slots, *context[index])]
+            slots = self._functions.layer(
+                layer, inputs[0], rotation, tuple(inputs[1:]), masks[index]
+            )
+            passes.append((layer, inputs, slots, totals[index]))
+            return slots
+
+        def select_scored(slots: Tensor) -> Tensor:
+            self._await_weights(drafter.output_modules)
+            scored.append(slots.detach().index_select(0, chunk.rows).requires_grad_())
+            return scored[0]
+
+        embedding = self.cross_entropy.frozen.embedding
+        hidden = drafter.fill_blocks(chunk.blocks, embedding, run_layer, select_scored)
+        loss = self._objective.loss(drafter, hidden, chunk, final, self.cross_entropy)
+        self.loss += loss.total
+        self.loss_weight += loss.weight
+        (gradient,) = self._backward(loss.outputs, loss.gradients, scored, drafter.output_modules)
+        gradient = torch.zeros_like(passes[-1][2]).index_copy_(0, chunk.rows, gradient)
+        del hidden, loss, scored[0]  # before the layers' backward, where memory peaks
         # Layer by layer, so that finished gradients can leave for other devices. `passes` stays
         # whole: a replay frees outputs later than a recording, and CUDA graphs would record anew.
         for layer, inputs, slots, total in reversed(passes):
-            self._pacer.before_piece()
+            self._throttle.wait()
             gradient, *by_context = self._backward([slots], [gradient], inputs, [layer])
             torch._foreach_add_(total, by_context)
-
-    def _score(self, slots: Tensor, chunk: Chunk, final: Tensor | None, uses_dpace: bool) -> Tensor:
-        """Add the chunk's loss, and return its gradient by the last layer's output."""
-        self._await_weights([self._drafter.norm])
-        scored = slots.detach().index_select(0, chunk.rows).requires_grad_()
-        hidden = self._drafter.norm(scored)
-        labels = chunk.labels if final is None else final.index_select(0, chunk.labels)
-        weights = chunk.weights
-        losses, gradient = self.scorer(hidden, labels, weights)
-        if uses_dpace:  # its weights count as constants, so they can scale a finished gradient
-            weights = self._dpace_weights(chunk, losses)
-            gradient *= weights[:, None]
-            self.dpace_weight += weights.sum()
-        self.loss += losses @ weights
-        (gradient,) = self._backward([hidden], [gradient], [scored], [self._drafter.norm])
-        return torch.zeros_like(slots).index_copy_(0, chunk.rows, gradient)
-
-    def _dpace_weights(self, chunk: Chunk, losses: Tensor) -> Tensor:
-        """A chunk holds whole blocks, so no other chunk or thread has a say in its weights."""
-        by_block = losses.new_zeros(2, len(chunk.blocks.anchors), self._drafter.config.block_size)
-        by_block.view(2, -1).index_copy_(1, chunk.rows, torch.stack([losses, chunk.weights]))
-        return dpace_weights(*by_block).flatten().index_select(0, chunk.rows)
 
     def _backward(
         self,
@@ -165,14 +215,13 @@ class Replica:
         for module in modules if self.arrivals else ():
             for weight in module.parameters():
                 if arrival := self.arrivals.pop(self._names[weight], None):
-                    arrival.hold(self.device)
+                    arrival.wait(self.device)
 
     def _note_written(self, names: list[str]) -> None:
         for name in names:
             del self.written[name]
-        self.written.update(dict.fromkeys(names, Mark(self.device)))
+        self.written.update(dict.fromkeys(names, Event(self.device)))
 
     def reset(self) -> None:
-        torch._foreach_zero_([self.loss, self.dpace_weight, *self.gradients.values()])
+        torch._foreach_zero_([self.loss, self.loss_weight, *self.gradients.values()])
         self._note_written(list(self.written))
-        self.loss_weight = 0.0

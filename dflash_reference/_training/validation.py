@@ -8,27 +8,32 @@ import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.devices import on_device
+from .._base.errors import InputError
+from .._base.heartbeat import beat
+from .._base.metrics import Answer, Decoded
 from .._data.counts import Counts
 from .._data.sources import Source
-from .._decoding.session import decode_plainly
-from .._decoding.trial import Answer, Trial
-from .._devices import on_device
-from .._errors import InputError
-from .._model.drafter import Drafter, FrozenEnds
-from .._model.masks import Blocks
-from .._runtime.pulse import beat
-from .._target import Target
+from .._decoding.generation import decode_prompt
+from .._decoding.sampler import Sampler
+from .._decoding.target_runner import DynamicRunner
+from .._drafters.architectures import build_drafter
+from .._drafters.backbone import Drafter, EmbedAndHead
+from .._drafters.masks import Blocks
+from .._target.model import Target
 from .plan import Plan
 
 _log = logging.getLogger(__name__)
 
 _SLOTS_AT_ONCE = 512
+_TRAINING_PROMPTS = 3
 
 
-class _Answer(NamedTuple):
+class _Reference(NamedTuple):
     prompt: list[int]
     tokens: list[int]
     taps: Tensor  # [prompt and answer, taps * hidden], on the host
@@ -56,40 +61,42 @@ def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
 
 class Validator:
     def __init__(
-        self, plan: Plan, target: Target, prompts: list[list[int]], ends: FrozenEnds
+        self, plan: Plan, target: Target, prompts: list[list[int]], frozen: EmbedAndHead
     ) -> None:
-        self._plan, self._ends = plan, ends
+        self._plan, self._frozen = plan, frozen
         limit, longest = plan.target.position_limit, plan.config.validation_tokens
         self._answers = []
         with on_device(target.device):
             for prompt in prompts:
                 beat()
                 room = min(longest, limit - len(prompt)) if limit else longest
-                tokens = decode_plainly(target, prompt, room)
+                tokens = decode_prompt(
+                    DynamicRunner(target, ()), Sampler(), prompt, room, target.stop_tokens
+                )
                 ids = torch.tensor(prompt + tokens)
                 taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
-                self._answers.append(_Answer(prompt, tokens, taps.to("cpu", ends.head.dtype)))
+                self._answers.append(_Reference(prompt, tokens, taps.to("cpu", frozen.head.dtype)))
 
     def is_due(self, step: int) -> bool:
         return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
 
     def acceptance_length(self, weights: dict[str, Tensor]) -> float:
-        return self.trial(weights, "held-out prompts").acceptance_length
+        return self.decode(weights, "held-out prompts").acceptance_length
 
     @torch.no_grad()
-    def trial(self, weights: dict[str, Tensor], about: str) -> Trial:
+    def decode(self, weights: dict[str, Tensor], about: str) -> Decoded:
         """What `eval` would find."""
-        own = {name: weight.to(self._ends.head) for name, weight in weights.items()}
-        drafter = Drafter.with_weights(self._plan.drafter, own)
+        own = {name: weight.to(self._frozen.head) for name, weight in weights.items()}
+        drafter = build_drafter(self._plan.drafter, own)
         answers = [
             Answer(answer.prompt, _rounds(answer.tokens, list(self._drafts(drafter, answer))))
             for answer in self._answers
         ]
-        return Trial(drafter.config.block_size, about, answers)
+        return Decoded(drafter.config.block_size, about, answers)
 
-    def _drafts(self, drafter: Drafter, answer: _Answer) -> Iterator[list[int]]:
+    def _drafts(self, drafter: Drafter, answer: _Reference) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
-        device, size = self._ends.head.device, drafter.config.block_size
+        device, size = self._frozen.head.device, drafter.config.block_size
         context = drafter.document_context(answer.taps.to(device))
         tokens = torch.tensor(answer.tokens, device=device)
         for places in torch.arange(len(tokens), device=device).split(
@@ -97,8 +104,9 @@ class Validator:
         ):
             beat()
             blocks = Blocks(len(answer.prompt) + places, torch.zeros_like(places), tokens[places])
-            hidden = drafter(context, blocks, self._ends.embedding)
-            yield from self._ends.greedy_tokens(hidden).view(-1, size)[:, 1:].tolist()
+            hidden = drafter(context, blocks, self._frozen.embedding)
+            drafts = drafter.propose(hidden, blocks.anchor_tokens.tolist(), self._frozen)
+            yield from drafts.tokens.view(len(places), -1).tolist()
 
 
 def _rounds(tokens: list[int], drafts: list[list[int]]) -> list[list[int]]:
@@ -110,3 +118,14 @@ def _rounds(tokens: list[int], drafts: list[list[int]]) -> list[list[int]]:
         rounds.append(tokens[done : done + [*right, False].index(False) + 1])
         done += len(rounds[-1])
     return rounds
+
+
+def training_prompts(plan: Plan) -> list[list[int]]:
+    """Take the prompts of the run's first samples, for want of held-out ones."""
+    prompts = []
+    for position in range(min(_TRAINING_PROMPTS, plan.schedule.length or 1, len(plan.samples))):
+        sample = plan.sample_at(position)
+        # Plain text has no prompt, so its first half serves.
+        length = int(np.argmax(sample.supervised))
+        prompts.append(sample.ids[: length if length > 1 else len(sample) // 2].tolist())
+    return prompts

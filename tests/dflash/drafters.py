@@ -4,8 +4,8 @@ import json
 
 import torch
 
-from dflash_reference._export import save_drafter
-from dflash_reference._model.config import FULL
+from dflash_reference._drafters.config import FULL
+from dflash_reference._formats.saving import save_drafter
 
 from .tiny import make_drafter
 

@@ -2,6 +2,9 @@
 
 import math
 
+from dflash_reference._drafters.dflash.model import DFlashObjective
+from dflash_reference._drafters.position_weights import Decay, Dpace
+
 
 def slot_weights(losses, decay):
     """For one block's losses by slot. Without a decay, D-PACE's."""
@@ -10,3 +13,8 @@ def slot_weights(losses, decay):
     smoothed = {slot: (1 + math.exp(-loss.item())) / 2 for slot, loss in losses.items()}
     reached = {end: math.prod(smoothed[at] for at in losses if at <= end) for end in losses}
     return {slot: sum(reached[end] for end in losses if end >= slot) for slot in losses}
+
+
+def objective(config, decay, head_rows):
+    weights = Decay(decay) if decay else Dpace()
+    return DFlashObjective(config, weights, head_rows)

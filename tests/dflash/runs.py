@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 from dflash_reference import train
 from dflash_reference._data.sources import sources_of
-from dflash_reference._target import TargetInfo
-from dflash_reference._training.plan import make_plan
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._training.plan import choose_hardware, make_plan
+from dflash_reference._training.tokens import tokenize_to_store
 
 from .tiny import read_metrics
 
@@ -21,7 +22,10 @@ class Stop(Exception):
 
 
 def plan_for(config):
-    return make_plan(config, sources_of(config)[0], TargetInfo(config.target))
+    info = TargetInfo(config.target)
+    hardware = choose_hardware(config, info)
+    samples = tokenize_to_store(sources_of(config)[0], info, hardware.max_length)
+    return make_plan(config, info, hardware, samples)
 
 
 def after_each_call(monkeypatch, owner, name, hook):

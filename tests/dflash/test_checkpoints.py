@@ -12,10 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_reference import InputError, _storage, train
-from dflash_reference._run import saver
-from dflash_reference._run.checkpoints import Checkpoints
-from dflash_reference._run.logs import Logs
+from dflash_reference import InputError, train
+from dflash_reference._base import tensor_files
+from dflash_reference._training import checkpoints
+from dflash_reference._training.checkpoints import Checkpointer, Checkpoints
+from dflash_reference._training.logs import Logs
 from dflash_reference._training.optimizer import ShardedOptimizer
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
 
@@ -41,7 +42,7 @@ def _train_and_die_at_change(config, fatal):
     for owner, name in (*hooks, (ShardedOptimizer, "_update")):
         after_each_call(patch, owner, name, count)
     # One save at a time, so that the changes come in a fixed order.
-    after_each_call(patch, saver.Saver, "start", lambda self, *_: self.finish())
+    after_each_call(patch, Checkpointer, "start", lambda self, *_: self.finish())
     train(config)
 
 
@@ -133,7 +134,7 @@ def test_forgotten_flags_delete_nothing_and_are_named(configure, caplog):
 
 
 def test_by_default_time_decides_when_to_save(configure, monkeypatch):
-    monkeypatch.setattr(saver, "_DEFAULT_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(checkpoints, "_DEFAULT_SECONDS_BETWEEN", 0)
     train(config := configure())
     assert saved_steps(config) == [4, 5, 6]
 
@@ -183,7 +184,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(configure, monkeypatch):
 
     config = configure(steps=4, save_every=2, keep_checkpoints=1)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left") as raised:
-        after_each_call(patch, _storage, "_write", fill_up)
+        after_each_call(patch, tensor_files, "write_blocks", fill_up)
         train(config)
     assert "Remedy: free some space" in str(raised.value)
     assert str(checkpoint(config, 2)) in raised.value.__notes__[-1]
@@ -261,7 +262,7 @@ def test_loading_runs_no_code(configure, tmp_path):
     state, record = (checkpoint(config, 2) / n for n in ("state.safetensors", "checkpoint.json"))
     state.write_bytes(pickle.dumps(_MakesFolder(tmp_path / "ran")))
     document = json.loads(record.read_text())
-    record.write_text(json.dumps({**document, "state_crc32": _storage.crc32_of(state)}))
+    record.write_text(json.dumps({**document, "state_crc32": tensor_files.crc32_of(state)}))
     with pytest.raises(InputError, match="cannot load the checkpoint"):
         resume(config)
     assert not (tmp_path / "ran").exists()

@@ -3,10 +3,11 @@ import json
 import pytest
 import torch._inductor.config
 
-from dflash_reference import InputError, _demo, train
-from dflash_reference._cli import run
-from dflash_reference._flags import config_from
-from dflash_reference._target import TargetInfo
+from dflash_reference import InputError, train
+from dflash_reference._commands import demo_stages
+from dflash_reference._commands.cli import run
+from dflash_reference._commands.train import config_from
+from dflash_reference._target.model import Target
 from tests.harness import run_python
 
 from .tiny import read_metrics
@@ -75,7 +76,7 @@ def test_bad_input_gets_one_line_before_the_model_loads(
     good = ["train", "--target", str(target_folder()), "--data", str(data), "--out", "out"]
     capsys.readouterr()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(TargetInfo, "load")
+    monkeypatch.delattr(Target, "load")
     assert run([*good, *arguments.split()]) == 2
     output = capsys.readouterr()
     (line,) = output.err.splitlines()
@@ -148,7 +149,7 @@ def test_a_missing_cpp_compiler_is_named(configure):
 
 
 def test_a_missing_extra_is_named(data, tmp_path):
-    hide = "import sys; sys.modules['rich'] = None; from dflash_reference._cli import main; main()"
+    hide = "import sys; sys.modules['rich'] = None; import dflash_reference.__main__ as m; m.main()"
     result = run_python("-c", hide, "train", "--target", "x", "--data", data, "--out", tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
     assert "[train]" in result.stderr
@@ -159,7 +160,7 @@ def test_the_demo_runs_on_its_own_prompts_in_a_new_folder(
 ):
     monkeypatch.chdir(tmp_path)
     for size in ("_WITH_FAST_BFLOAT16", "_WITHOUT"):
-        monkeypatch.setattr(_demo, size, _demo._Size("float32", prompts=4, epochs=2))
+        monkeypatch.setattr(demo_stages, size, demo_stages._Size("float32", prompts=4, epochs=2))
     (tmp_path / "runs" / "demo").mkdir(parents=True)
     assert run(["demo", "--target", str(target_folder("qwen3"))]) == 0
     assert "identical          1.00" in capsys.readouterr().out

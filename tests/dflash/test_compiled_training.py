@@ -12,10 +12,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import torch_threadsafe_compile
 from dflash_reference import InputError, evaluate, train
-from dflash_reference._target import Target
-from dflash_reference._training.drafter_worker import DrafterWorker
+from dflash_reference._target.model import Target
 from dflash_reference._training.replica import Replica
-from dflash_reference._training.target_worker import TargetWorker
+from dflash_reference._training.workers import DrafterWorker, TargetWorker
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
 from torch_threadsafe_compile._proof.races.support import keep_cuda_stand_in_alive
 

@@ -1,7 +1,8 @@
 import pytest
 
-from dflash_reference import InputError, TrainConfig, _cli
-from dflash_reference._config_file import read_config_file
+from dflash_reference import InputError, TrainConfig
+from dflash_reference._commands import cli
+from dflash_reference._settings.config_file import read_config_file
 from tests.harness import ROOT
 
 RECIPE = ROOT / "recipes" / "qwen3.6-27b.toml"
@@ -11,8 +12,10 @@ RECIPE = ROOT / "recipes" / "qwen3.6-27b.toml"
 def config_of(monkeypatch):
     def config_of(*arguments):
         seen = []
-        monkeypatch.setattr(_cli, "train", lambda config, on_step: seen.append(config))
-        assert _cli.run(["train", *map(str, arguments)]) == 0
+        monkeypatch.setattr(
+            "dflash_reference._commands.train.train", lambda config, on_step: seen.append(config)
+        )
+        assert cli.run(["train", *map(str, arguments)]) == 0
         return seen[0]
 
     return config_of

@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from dflash_reference import InputError, evaluate, generate, train
-from dflash_reference._decoding import fixed_cache
-from dflash_reference._decoding.choosing import Drafts
+from dflash_reference._decoding import kv_cache
 from dflash_reference._decoding.compare import compare
-from dflash_reference._decoding.fixed_session import FixedSession
 from dflash_reference._decoding.speculator import Speculator
-from dflash_reference._target import TargetInfo
+from dflash_reference._decoding.target_runner import StaticRunner
+from dflash_reference._drafters.backbone import Drafts
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 
 from .drafters import ROPES
 from .tiny import TARGETS, distance, fill_blocks, make_drafter
@@ -32,8 +34,8 @@ class Scripted(Speculator):
             self.expected.append(int(target.model(ids, use_cache=False).logits[0, -1].argmax()))
 
     def _propose(self, anchor):
-        block = self._drafting.draft(anchor).clone()
-        position, wrong = self._drafting.length, next(self._mistakes)
+        block = self._draft_runner.draft(anchor).clone()
+        position, wrong = self._draft_runner.length, next(self._mistakes)
         self.blocks[position] = block
         right = self.expected[position + 1 : position + 4]
         drafts = [(token + 1) % 256 if at == wrong else token for at, token in enumerate(right)]
@@ -41,7 +43,7 @@ class Scripted(Speculator):
 
 
 def load(folder, device="cpu"):
-    return TargetInfo(folder).load(torch.device(device), torch.float32)
+    return Target.load(TargetInfo(folder), Placement(torch.device(device), torch.float32))
 
 
 def assert_exact(speculator, tolerance=2e-3):
@@ -57,7 +59,9 @@ def assert_exact(speculator, tolerance=2e-3):
         torch.tensor(list(each), device=target.device) for each in (expected, speculator.blocks)
     )
     taps, _ = target.hidden_states(ids, [0])
-    trained = fill_blocks(speculator.drafter, taps, anchors, ids[anchors], target.ends.embedding)
+    trained = fill_blocks(
+        speculator.drafter, taps, anchors, ids[anchors], target.embed_and_head.embedding
+    )
     decoded = torch.cat(list(speculator.blocks.values()))
     torch.testing.assert_close(decoded, trained, atol=tolerance, rtol=tolerance)
 
@@ -78,10 +82,10 @@ def test_a_rollback_costs_a_hybrid_target_few_extra_passes(target_folder):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
-    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind)), MISTAKES)
-    assert speculator.target.info.can_replay
-    speculator._session = FixedSession(speculator.target, [0], block_size=4)
+    assert speculator.target.info.has_static_cache
+    speculator._target_runner = StaticRunner(speculator.target, [0], block_size=4)
     assert_exact(speculator)
     assert_exact(speculator)
 
@@ -96,12 +100,12 @@ def test_an_unusual_drafter_decodes_as_it_trained(target_folder, is_causal, devi
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe"])
 def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
-    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind), "cuda"), MISTAKES)
     for _ in range(2):  # flash-linear-attention rounds float32 to 10 bits in its products
         assert_exact(speculator, tolerance=2e-2 if kind.startswith("qwen3_5") else 2e-3)
     is_replayed = kind in ("llama", "qwen2", "qwen3")
-    assert isinstance(speculator._session, FixedSession) == is_replayed
+    assert isinstance(speculator._target_runner, StaticRunner) == is_replayed
     assert ("without CUDA graphs" in caplog.text) != is_replayed
 
 
@@ -124,7 +128,7 @@ def test_split_attention_equals_sdpa(heads, rows, width, dtype):
     for start, window in [(0, 9999), (2200, 9999), (2200, 70)]:
         end = start + 1 + torch.arange(rows, device="cuda")
         runs = (end - window).clamp(min=0), end, width**-0.5
-        expected = fixed_cache.attend_to_runs(query.double(), cache.double(), *runs)
+        expected = kv_cache.attend_to_ranges(query.double(), cache.double(), *runs)
         poisoned = cache.clone()
         poisoned[:, :, start + rows :] = torch.nan
         found = split_attention(query, poisoned, *runs)
@@ -133,7 +137,7 @@ def test_split_attention_equals_sdpa(heads, rows, width, dtype):
 
 @pytest.mark.gpu
 def test_threads_record_and_replay_beside_each_other(target_folder, monkeypatch):
-    monkeypatch.setattr(fixed_cache, "_LEAST_CAPACITY", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 16)
     speculators = [Scripted(load(target_folder("qwen3"), "cuda"), MISTAKES) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(assert_exact, speculators))

@@ -1,20 +1,25 @@
 """The demo's shortcuts give what the long way gives. `test_cli.py` runs the whole of it."""
 
+import functools
+
 import pytest
 import torch
 
 from dflash_reference import train
+from dflash_reference._commands.train import train_on
 from dflash_reference._data.chat import CUT_OFF
 from dflash_reference._data.rows import Conversation
-from dflash_reference._demo import answers
-from dflash_reference._demo.first_weights import first_weights
-from dflash_reference._model.drafter import Drafter
-from dflash_reference._model.masks import Blocks
-from dflash_reference._regenerate.batch import complete
-from dflash_reference._target import Target, TargetInfo
-from dflash_reference._training.known_states import Known, known_states
-from dflash_reference._training.replica import HiddenStates
-from dflash_reference._training.taps import TapReader
+from dflash_reference._decoding import static_batch
+from dflash_reference._decoding.generation import complete
+from dflash_reference._decoding.static_batch import AnswerWithStates, write_answers
+from dflash_reference._drafters.architectures import build_drafter
+from dflash_reference._drafters.masks import Blocks
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import HiddenStates, Target
+from dflash_reference._target.placement import Placement
+from dflash_reference._target.taps import TapReader
+from dflash_reference._training.first_weights import first_weights
+from dflash_reference._training.sources import live_sources
 
 from .runs import after_each_call, assert_same_result, plan_for
 from .tiny import write_rows
@@ -23,7 +28,7 @@ TAPS = [0, 2]
 
 
 def load(folder, device="cpu"):
-    return TargetInfo(folder).load(torch.device(device), torch.float32)
+    return Target.load(TargetInfo(folder), Placement(torch.device(device), torch.float32))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -31,18 +36,18 @@ def load(folder, device="cpu"):
 def test_answers_and_their_states_are_those_of_single_prompts(
     target_folder, monkeypatch, kind, device
 ):
-    monkeypatch.setattr(answers, "_MOST_ROWS", 3)
-    monkeypatch.setattr(answers, "_PREFILL_ROWS", 2)
+    monkeypatch.setattr(static_batch, "_MOST_ROWS", 3)
+    monkeypatch.setattr(static_batch, "_PREFILL_ROWS", 2)
     target = load(target_folder(kind), device)
     prompts = [[7, 8, 9, *range(20 * count, 21 * count)] for count in (9, 0, 4, 1, 6)]
     stop = complete(target, prompts[:1], 6)[0].ids[3]
     monkeypatch.setattr(Target, "stop_tokens", {stop})
 
-    written = answers.write_answers(target, prompts, 6, TAPS, lambda *_: None)
+    written = write_answers(target, prompts, 6, TAPS, lambda *_: None)
     assert {answer.is_cut for answer in written} == {False, True}
     for prompt, answer in zip(prompts, written, strict=True):
         ((ids, is_cut),) = complete(target, [prompt], 6)
-        assert answer[:2] == (ids if is_cut else [*ids, stop], is_cut)
+        assert answer[:3] == (prompt, ids if is_cut else [*ids, stop], is_cut)
         assert (answer.states is None) == (kind == "mistral_sliding")
         expected = target.hidden_states(torch.tensor(prompt + answer.ids), TAPS)
         for (found,), wanted in zip(answer.states or (), expected, strict=False):
@@ -64,14 +69,16 @@ def test_known_states_spare_the_target_and_change_nothing(
         states = target.hidden_states(torch.tensor(prompt + ids), TAPS)
         for matrix in states:
             matrix[-1] = 0
-        known.append(Known(prompt, ids, HiddenStates(*([matrix] for matrix in states))))
+        known.append(
+            AnswerWithStates(prompt, ids, True, HiddenStates(*([matrix] for matrix in states)))
+        )
     settings = {"data": write_rows(tmp_path / "cut.jsonl", rows), "taps": TAPS, "labels": labels}
     train(plain := configure(steps=2, **settings))
 
     computed = set()
     after_each_call(monkeypatch, TapReader, "read", lambda _, ids: computed.update(map(len, ids)))
-    with known_states(known):
-        train(spared := configure(steps=2, **settings))
+    spared = configure(steps=2, **settings)
+    train_on(functools.partial(live_sources, known=known), spared, None)
     assert computed == {len(known[2].prompt) + len("fore")}
     assert_same_result(spared, plain, exactly=False)
 
@@ -79,8 +86,10 @@ def test_known_states_spare_the_target_and_change_nothing(
 def test_the_first_heads_look_back_their_distances(configure):
     plan = plan_for(configure(layers=1))
     target, config, sample = load(plan.config.target), plan.drafter, plan.samples[0]
-    target.ends.embedding.add_(1)  # a trained model's states share a direction, and these do not
-    drafter = Drafter.with_weights(config, first_weights(config, 0, target, [sample]))
+    target.embed_and_head.embedding.add_(
+        1
+    )  # a trained model's states share a direction, and these do not
+    drafter = build_drafter(config, first_weights(config, 0, target, [sample]))
     ids, anchor, favourites = torch.tensor(sample.ids).long(), 20, []
 
     def attend(query, key, _value, _mask):
@@ -90,5 +99,7 @@ def test_the_first_heads_look_back_their_distances(configure):
 
     cache = drafter.document_context(target.hidden_states(ids[:anchor], config.target_layer_ids)[0])
     block = Blocks(*torch.tensor([[anchor], [0], [ids[anchor]]]))
-    drafter.layers[0](*drafter.masked_blocks(block, target.ends.embedding), cache[0], None, attend)
+    drafter.layers[0](
+        *drafter.masked_blocks(block, target.embed_and_head.embedding), cache[0], None, attend
+    )
     assert [anchor + 1 - key for key in favourites] == [1, 2, 3, 1]

@@ -5,8 +5,8 @@ import torch
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RotaryEmbedding
 
-from dflash_reference._model.config import SLIDING
-from dflash_reference._run.identity import drafter_shape
+from dflash_reference._drafters.config import SLIDING
+from dflash_reference._training.resume import drafter_shape
 
 from .drafters import ROPES, saved_drafter
 from .tiny import VOCABULARY, fill_blocks, make_drafter, one_document

@@ -1,6 +1,5 @@
 """The `export` command and the model cards. test_peers.py checks the numbers."""
 
-import argparse
 import json
 import shlex
 import shutil
@@ -12,8 +11,10 @@ import yaml
 from markdown_it import MarkdownIt
 
 from dflash_reference import InputError
-from dflash_reference._export import load_drafter, saving
-from dflash_reference._export_command import add_flags, export
+from dflash_reference._commands.cli import run
+from dflash_reference._commands.export import export
+from dflash_reference._formats import saving
+from dflash_reference._formats.loading import load_drafter
 
 from .drafters import ALL_FULL, ROPES, edit_config, read_config, saved_drafter
 from .runs import after_each_call
@@ -41,10 +42,8 @@ def read_card(folder):
 def test_our_own_format_loses_nothing(target_folder, tmp_path, dtype):
     source, changes = tmp_path / "drafter", {"is_causal": False, **ROPES["yarn-tuned"]}
     drafter = saved_drafter(source, target_folder(), dtype, thinking=False, **changes)
-    parser = argparse.ArgumentParser()
-    add_flags(parser)
-    flags = parser.parse_args(["--drafter", str(source), "--out", str(tmp_path / "new" / "out")])
-    out = export(**vars(flags))
+    out = tmp_path / "new" / "out"
+    assert run(["export", "--drafter", str(source), "--out", str(out)]) == 0
 
     assert list(out.parent.iterdir()) == [out]
     assert out.stat().st_mode == source.stat().st_mode

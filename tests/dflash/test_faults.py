@@ -9,17 +9,18 @@ import pytest
 import torch
 
 import torch_threadsafe_compile
-from dflash_reference import _cli, train
-from dflash_reference._config_file import write_config_file
-from dflash_reference._run import job
-from dflash_reference._run.checkpoints import Checkpoints
-from dflash_reference._run.logs import Logs
-from dflash_reference._runtime import threads, watchdog
-from dflash_reference._runtime.channel import Closed
-from dflash_reference._runtime.pulse import beat
+from dflash_reference import train
+from dflash_reference._base.heartbeat import beat
+from dflash_reference._commands import cli
+from dflash_reference._concurrency import threads, watchdog
+from dflash_reference._concurrency.ordered_queue import Closed
+from dflash_reference._settings.config_file import write_config_file
+from dflash_reference._target.taps import TapReader
+from dflash_reference._training.checkpoints import Checkpointer, Checkpoints
+from dflash_reference._training.logs import Logs
 from dflash_reference._training.optimizer import ShardedOptimizer
 from dflash_reference._training.replica import Replica
-from dflash_reference._training.taps import TapReader
+from dflash_reference._training.run import TrainingRun
 from dflash_reference._training.validation import Validator
 from tests.harness import Gate, wait
 
@@ -63,7 +64,7 @@ def in_stage(monkeypatch, stage, hook):
             is_saved.set()
 
     after_each_call(monkeypatch, owner, name, in_thread)
-    after_each_call(monkeypatch, job.Saver, "start", hold_first_step)
+    after_each_call(monkeypatch, Checkpointer, "start", hold_first_step)
 
 
 def assert_resumes(config, busy, error):
@@ -104,9 +105,9 @@ def test_the_cause_is_raised_and_not_a_thread_that_it_stopped():
         wait(has_echoed)
         raise MemoryError
 
-    with pytest.raises(MemoryError), threads.Crew(has_echoed.set) as crew:
-        crew.start("echo", echo)
-        crew.start("cause", fail)
+    with pytest.raises(MemoryError), threads.ThreadGroup(has_echoed.set) as group:
+        group.start("echo", echo)
+        group.start("cause", fail)
 
 
 def _spoil_target(reader, _documents):
@@ -160,7 +161,7 @@ def test_a_stall_in_any_stage_is_reported_and_ends_the_run(busy, monkeypatch, wa
 
 def test_the_watchdog_ends_a_run_whose_thread_never_returns(configure, monkeypatch, caplog):
     gate = Gate()
-    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(threads, "_JOIN_TIMEOUT_SECONDS", 0.01)
     after_each_call(monkeypatch, TapReader, "read", lambda *_: gate.park())
     tick = watchdog.Watchdog.tick
     monkeypatch.setattr(
@@ -193,7 +194,7 @@ def test_a_signal_in_any_stage_saves_and_exits(
     write_config_file(tmp_path / "run.toml", config)
     handler = signal.getsignal(number)
     in_stage(monkeypatch, stage, lambda *_: first.acquire(False) and os.kill(os.getpid(), number))
-    assert _cli.run(["train", "--config", str(tmp_path / "run.toml")]) == status
+    assert cli.run(["train", "--config", str(tmp_path / "run.toml")]) == status
     assert saved_steps(config)[-1] == len(read_metrics(config.out))
     assert "continue with --resume" in capsys.readouterr().err
     assert signal.getsignal(number) == handler
@@ -202,7 +203,7 @@ def test_a_signal_in_any_stage_saves_and_exits(
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_during_the_export_is_raised_after_it(configure, monkeypatch, number):
     before = signal.signal(number, signal.SIG_DFL)
-    after_each_call(monkeypatch, job.Job, "_save_last", lambda _: os.kill(os.getpid(), number))
+    after_each_call(monkeypatch, TrainingRun, "_save_last", lambda _: os.kill(os.getpid(), number))
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):
             train(config := configure(steps=1))
@@ -247,7 +248,7 @@ def test_an_error_in_on_step_stops_at_that_step(configure):
 
 def test_a_diverging_run_says_so_without_a_traceback(configure, tmp_path, capsys):
     write_config_file(tmp_path / "run.toml", configure(learning_rate=1e30))
-    assert _cli.run(["train", "--config", str(tmp_path / "run.toml")]) == 1
+    assert cli.run(["train", "--config", str(tmp_path / "run.toml")]) == 1
     output = capsys.readouterr().err
     assert "lower --learning-rate" in output
     assert "Traceback" not in output

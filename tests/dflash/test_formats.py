@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_reference import InputError, regenerate, train
-from dflash_reference._export import load_drafter
+from dflash_reference._formats.loading import load_drafter
 from tests.harness import ROOT
 
 from .runs import resume, train_until

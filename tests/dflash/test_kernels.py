@@ -8,9 +8,13 @@ import types
 import pytest
 import torch
 
-from dflash_reference import InputError, _cli, _kernels
-from dflash_reference._doctor import Compiler, Diagnosis, Gpu, describe
-from dflash_reference._kernels import Kernel
+from dflash_reference import InputError
+from dflash_reference._commands import cli
+from dflash_reference._target import kernels as bindings
+from dflash_reference._target.diagnosis import Compiler, Diagnosis, Gpu, describe
+from dflash_reference._target.kernels import Kernel
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 from tests.harness import in_fresh_process
 
 GPU = torch.device("cuda", 0)
@@ -36,20 +40,22 @@ def check_with_packages(packages, target, launch_error):
     """Return each kernel's state, the refusal, the notices with the flag, and a CPU result."""
     sys.path.insert(0, str(packages))
     sys.modules.update({name: None for name in ABSENT if not list(packages.glob(f"{name}*"))})
-    _kernels._launch_error = lambda devices: launch_error if devices else None
+    bindings._launch_error = lambda devices: launch_error if devices else None
 
-    from dflash_reference import _target
+    from dflash_reference._target import info as module
 
-    info, refusal, notices = _target.TargetInfo(target), None, []
-    _target._log.warning = lambda text, *values: notices.append(text % values)
+    info, refusal, notices = module.TargetInfo(target), None, []
+    module._log.warning = lambda text, *values: notices.append(text % values)
     info.check_kernels([torch.device("cpu")], allow_slow=False)
     try:
         info.check_kernels([GPU], allow_slow=False)
     except InputError as error:
         refusal = str(error)
     info.check_kernels([GPU], allow_slow=True)
-    taps, _ = info.load(torch.device("cpu"), torch.float32).hidden_states(torch.arange(9), [2])
-    states = [kernel.state for kernel in _kernels.inspect_kernels(info.modeling, [GPU])]
+    taps, _ = Target.load(info, Placement(torch.device("cpu"), torch.float32)).hidden_states(
+        torch.arange(9), [2]
+    )
+    states = [kernel.state for kernel in bindings.inspect_kernels(info.modeling, [GPU])]
     return states, refusal, " ".join(notices), info.can_pack(GPU), bool(taps.isfinite().all())
 
 
@@ -82,8 +88,8 @@ def test_what_is_really_bound(target_folder, tmp_path, files, launch_error, stat
 
 def sm_120(**changes):
     kernels = [
-        Kernel("torch_chunk_gated_delta_rule", _kernels.FLA, "bound", "fla.ops"),
-        Kernel("causal_conv1d_fn", _kernels.CONVOLUTION, "broken", "no kernel image", True),
+        Kernel("torch_chunk_gated_delta_rule", bindings.FLA, "bound", "fla.ops"),
+        Kernel("causal_conv1d_fn", bindings.CONVOLUTION, "broken", "no kernel image", True),
     ]
     found = Diagnosis(
         versions={},
@@ -118,23 +124,25 @@ def test_the_doctor_gives_the_commands_that_fit_the_machine(changes, present, ab
 
 
 def test_the_doctor_fails_only_if_a_gpu_would_run_slow_code(monkeypatch):
-    slow = [Kernel("torch_chunk_gated_delta_rule", _kernels.FLA, "missing", "")]
+    slow = [Kernel("torch_chunk_gated_delta_rule", bindings.FLA, "missing", "")]
     statuses = []
     for found in (sm_120(), sm_120(kernels=slow), sm_120(kernels=slow, gpus=[])):
-        monkeypatch.setattr("dflash_reference._doctor.diagnose", lambda found=found: found)
-        statuses.append(_cli.run(["doctor"]))
+        monkeypatch.setattr(
+            "dflash_reference._target.diagnosis.diagnose", lambda found=found: found
+        )
+        statuses.append(cli.run(["doctor"]))
     assert statuses == [0, 1, 0]
 
 
 def test_the_doctor_names_a_driver_that_is_too_old(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert _cli.run(["doctor"]) == 1
+    assert cli.run(["doctor"]) == 1
     assert "The driver has 8, so it is probably older" in capsys.readouterr().out
 
 
 def test_a_dilated_convolution_is_left_to_the_reference_code():
-    route = _kernels._ByDevice(None, lambda *_, **__: "kernel", lambda *_, **__: "reference")
+    route = bindings._ByDevice(None, lambda *_, **__: "kernel", lambda *_, **__: "reference")
     rows = types.SimpleNamespace(is_cuda=True)
     assert [route(rows), route(rows, dilation=3)] == ["kernel", "reference"]
 
@@ -145,7 +153,7 @@ def test_the_doctor_reports_this_machine(capsys, monkeypatch, tmp_path):
     nvcc.write_text("#!/bin/sh\necho Cuda compilation tools, release 11.8, V11.8.89\n")
     nvcc.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    _cli.run(["doctor"])
+    cli.run(["doctor"])
     report = capsys.readouterr().out
     assert f"CUDA_HOME: {tmp_path}, nvcc: 11.8" in report
     assert sum(line.startswith(("torch_", "causal_conv1d_")) for line in report.splitlines()) == 4

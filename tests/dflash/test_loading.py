@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError
-from dflash_reference._export import load_drafter
-from dflash_reference._model.config import FULL, SLIDING
+from dflash_reference._drafters.config import FULL, SLIDING
+from dflash_reference._formats.loading import load_drafter
 
 from .drafters import edit_config, saved_drafter
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_reference._model.layers import attend
-from dflash_reference._model.masks import TILE, Blocks, dense_mask, tiled_mask, visible_keys
+from dflash_reference._drafters.layers import attend
+from dflash_reference._drafters.masks import TILE, Blocks, dense_mask, tiled_mask, visible_keys
 
 from .tiny import one_document
 

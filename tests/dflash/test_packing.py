@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_reference._data.tokenize import Sample
-from dflash_reference._model.masks import TILE
-from dflash_reference._training.packing import Document, Packer
-from dflash_reference._training.shapes import Shapes
+from dflash_reference._data.token_store import Sample
+from dflash_reference._drafters.masks import TILE
+from dflash_reference._training.packing import Document, Packer, ShapeBuckets
+
+from .losses import objective
+from .tiny import make_drafter
 
 
 def document(first_token, supervised, anchors):
@@ -19,8 +21,11 @@ def document(first_token, supervised, anchors):
 @pytest.mark.parametrize("soft", [False, True])
 def test_slots_predict_their_own_position_in_their_own_document(soft):
     documents = [document(100, [0, 0, 1, 1, 1, 0, 1, 1], [2, 3, 6]), document(200, [1, 1, 1], [0])]
-    packer = Packer(Shapes.up_to(20, 20, 4, fixed=False), 4, 2.0, None if soft else np.arange(300))
-    positions, (chunk,), weight = packer.pack(documents)
+    packer = Packer(
+        ShapeBuckets.up_to(20, 20, 4, static=False),
+        objective(make_drafter().config, 2.0, None if soft else np.arange(300)),
+    )
+    positions, (chunk,) = packer.pack(documents)
 
     assert positions.tolist() == [*range(8), *range(3)]
     assert [field.tolist() for field in chunk.blocks] == [
@@ -33,13 +38,14 @@ def test_slots_predict_their_own_position_in_their_own_document(soft):
     assert chunk.labels[:7].tolist() == labels
     second, third = math.exp(-0.5), math.exp(-1)
     assert chunk.weights.tolist() == pytest.approx([1, second, 1, third, 1, 1, second, 0])
-    assert weight == pytest.approx(chunk.weights.sum().item())
 
 
 def test_with_dpace_the_weights_only_mark_the_scored_slots():
-    packer = Packer(Shapes.up_to(20, 20, 4, fixed=False), 4, None, np.arange(300))
+    packer = Packer(
+        ShapeBuckets.up_to(20, 20, 4, static=False),
+        objective(make_drafter().config, None, np.arange(300)),
+    )
     pack = packer.pack([document(100, [0, 0, 1, 1, 1, 0, 1, 1], [2, 3, 6])])
-    assert pack.loss_weight is None
     assert pack.chunks[0].weights.tolist() == [1] * 5 + [0] * 3
 
 
@@ -52,19 +58,19 @@ def test_with_dpace_the_weights_only_mark_the_scored_slots():
 def test_any_number_of_blocks_fits_a_few_shapes_with_little_padding(
     most_blocks, block_size, blocks, fixed
 ):
-    shapes = Shapes.up_to(1000, most_blocks, block_size, fixed=fixed)
-    chunks = shapes.chunks_for(blocks)
+    buckets = ShapeBuckets.up_to(1000, most_blocks, block_size, static=fixed)
+    chunks = buckets.chunks_for(blocks)
     assert sum(chunks[:-1]) < blocks <= sum(chunks)
-    assert max(chunks) <= shapes.chunk_blocks[0]
+    assert max(chunks) <= buckets.chunk_blocks[0]
     if fixed:
-        assert len(shapes.chunk_blocks) <= 3
-        assert set(chunks) <= set(shapes.chunk_blocks)
+        assert len(buckets.chunk_blocks) <= 3
+        assert set(chunks) <= set(buckets.chunk_blocks)
         assert all(size * block_size % TILE == 0 for size in chunks)
-        assert sum(chunks) - blocks <= 4 * shapes.chunk_blocks[-1]
+        assert sum(chunks) - blocks <= 4 * buckets.chunk_blocks[-1]
     else:
         assert sum(chunks) == blocks
 
 
 def test_a_context_is_padded_to_the_smallest_size_that_holds_it():
-    shapes = Shapes.up_to(16300, 1, 32, fixed=True)
-    assert [shapes.context_for(n) for n in (2, 1024, 1025, 16300)] == [1024, 1024, 4096, 16384]
+    buckets = ShapeBuckets.up_to(16300, 1, 32, static=True)
+    assert [buckets.context_for(n) for n in (2, 1024, 1025, 16300)] == [1024, 1024, 4096, 16384]

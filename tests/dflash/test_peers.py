@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 
-from dflash_reference._export_command import export
-from dflash_reference._model.config import SLIDING
-from dflash_reference._target import TargetInfo
+from dflash_reference._commands.export import export
+from dflash_reference._drafters.config import SLIDING
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 
 from .drafters import ALL_FULL, ROPES, saved_drafter
 from .tiny import decode_block
@@ -20,14 +22,16 @@ NEW_TOKENS = 16
 
 @pytest.fixture(scope="module")
 def target(target_folder):
-    return TargetInfo(target_folder("qwen3")).load(torch.device("cpu"), torch.float32)
+    return Target.load(
+        TargetInfo(target_folder("qwen3")), Placement(torch.device("cpu"), torch.float32)
+    )
 
 
 @torch.no_grad()
 def our_logits(drafter, target, ids, anchor):
     taps, _ = target.hidden_states(ids[:anchor], drafter.config.target_layer_ids)
-    hidden = decode_block(drafter, taps, int(ids[anchor]), target.ends.embedding)
-    return target.ends.logits(hidden)
+    hidden = decode_block(drafter, taps, int(ids[anchor]), target.embed_and_head.embedding)
+    return target.embed_and_head.logits(hidden)
 
 
 def loaded_whole(model_class, folder, **options):
@@ -52,7 +56,10 @@ def assert_same_blocks(blocks, drafter, target, ids):
     whole = [(anchor, hidden) for anchor, hidden in blocks if len(hidden) == 4]  # the last is cut
     assert len(whole) >= NEW_TOKENS // 4 - 1
     for anchor, hidden in whole:
-        theirs, ours = target.ends.logits(hidden), our_logits(drafter, target, ids, anchor)
+        theirs, ours = (
+            target.embed_and_head.logits(hidden),
+            our_logits(drafter, target, ids, anchor),
+        )
         torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
         assert torch.equal(theirs.argmax(-1), ours.argmax(-1))
 

@@ -8,8 +8,8 @@ import socket
 import pytest
 
 from dflash_reference import train
-from dflash_reference._config_file import write_config_file
-from dflash_reference._training.taps import TapReader
+from dflash_reference._settings.config_file import write_config_file
+from dflash_reference._target.taps import TapReader
 from tests.harness import PATIENCE, ChildFailed, in_fresh_process, run_python, spawn
 
 from .runs import after_each_call, assert_same_result, resume, saved_steps, train_until
@@ -42,7 +42,7 @@ def start_two(configs, signals=(None, None)):
 # The command, except that process 1 dies in its first start's fourth update.
 DYING_ONCE = """
 import os, signal
-from dflash_reference._cli import main
+from dflash_reference._commands.cli import main
 from dflash_reference._training.optimizer import ShardedOptimizer
 
 if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):

@@ -10,11 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, regenerate
-from dflash_reference._cli import run
+from dflash_reference._commands.cli import run
 from dflash_reference._data.sources import Source
+from dflash_reference._decoding.generation import Completion, complete
+from dflash_reference._decoding.sampler import Sampler
 from dflash_reference._regenerate import local
-from dflash_reference._regenerate.batch import Completion, Sampler, complete
-from dflash_reference._target import TargetInfo
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 
 from .chat_server import contents, read_rows
 from .runs import Stop
@@ -25,7 +28,7 @@ PROMPTS = [[5], [1, 2, 3, 9], list(range(20, 45))]
 
 
 def load(folder):
-    return TargetInfo(folder).load(torch.device("cpu"), torch.float32)
+    return Target.load(TargetInfo(folder), Placement(torch.device("cpu"), torch.float32))
 
 
 def plain_greedy(target, prompt, count):
@@ -56,7 +59,7 @@ def batches(monkeypatch):
     """Each batch's prompts. The answer to each is the length of its prompt, and is not cut."""
     seen = []
 
-    def answer(target, prompts, _room, _sampler):
+    def answer(target, prompts, *_):
         tokenizer = target.info.tokenizer
         seen.append(list(map(tokenizer.decode, prompts)))
         return [Completion(tokenizer.encode(str(len(ids))), is_cut=False) for ids in prompts]
@@ -87,7 +90,7 @@ def test_a_batch_equals_plain_greedy_whatever_the_generation_config(target_folde
 )
 def test_samples_follow_the_distribution(settings, weights):
     scores = torch.tensor([1.0, 2, 3, 4]).log().expand(4000, 4)
-    tokens = Sampler(range(4000), *settings)(torch.empty(0), scores).argmax(-1).tolist()
+    tokens = Sampler(*settings).sample_at(scores, [step / 4000 for step in range(4000)]).tolist()
     counts = collections.Counter(tokens)
     assert counts.keys() == {token for token, weight in enumerate(weights) if weight}
     shares = [weight / sum(weights) for weight in weights]

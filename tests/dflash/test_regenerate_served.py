@@ -19,8 +19,8 @@ import pytest
 pytest.importorskip("httpx2")
 
 from dflash_reference import InputError, regenerate
-from dflash_reference._cli import run
-from dflash_reference._errors import RunError
+from dflash_reference._base.errors import RunError
+from dflash_reference._commands.cli import run
 from dflash_reference._regenerate import client, journal
 from tests.harness import PATIENCE, ROOT, wait
 
@@ -343,7 +343,7 @@ def test_a_signal_loses_no_row_and_a_second_run_is_refused(job, number):
     script = (
         "import signal, sys; sys.modules['torch'] = None;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from dflash_reference._cli import main; main()"
+        "from dflash_reference._commands.cli import main; main()"
     )
     command = [sys.executable, "-c", script, *job.arguments, "--concurrency", "2"]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:

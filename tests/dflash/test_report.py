@@ -12,13 +12,15 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 
 from dflash_reference import train
-from dflash_reference._decoding.trial import Answer, Trial
-from dflash_reference._errors import WriteError
-from dflash_reference._report import axes, write_report
+from dflash_reference._base.errors import WriteError
+from dflash_reference._base.heartbeat import wait_until
+from dflash_reference._base.metrics import Answer, Decoded
+from dflash_reference._commands import reports
+from dflash_reference._concurrency import threads
+from dflash_reference._concurrency.watchdog import Watchdog
+from dflash_reference._report import axes
 from dflash_reference._report.history import History
-from dflash_reference._run import job
-from dflash_reference._runtime import threads
-from dflash_reference._runtime.pulse import wait_until
+from dflash_reference._report.page import write_report
 
 from .runs import resume
 from .tiny import make_tokenizer, read_metrics, write_rows
@@ -89,8 +91,8 @@ def report(tmp_path):
     def report(*answers, metrics=None, facts=None, about="some prompts", tokenizer=TOKENIZER):
         if isinstance(metrics, list):
             metrics = write_rows(tmp_path / "metrics.jsonl", metrics)
-        path, trial = tmp_path / "report.html", Trial(4, about, list(answers))
-        write_report(path, trial, tokenizer=tokenizer, facts=facts or {}, metrics=metrics)
+        path, decoded = tmp_path / "report.html", Decoded(4, about, list(answers))
+        write_report(path, decoded, tokenizer=tokenizer, facts=facts or {}, metrics=metrics)
         return Page(path)
 
     return report
@@ -275,10 +277,10 @@ def test_a_failing_report_does_not_fail_the_run(short_run, monkeypatch, caplog, 
             released.wait(60)
         raise RuntimeError("out of memory")
 
-    watchdogs = iter([job.Watchdog(0), job.Watchdog(0.05 * (fault == "stall"))])
-    monkeypatch.setattr(job, "Watchdog", lambda _seconds: next(watchdogs))
-    monkeypatch.setattr(job.Job, "_write_report", fail)
-    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0)
+    watchdog = Watchdog(0.05 * (fault == "stall"))
+    monkeypatch.setattr(reports, "Watchdog", lambda _seconds: watchdog)
+    monkeypatch.setattr(reports, "_write_run_report", fail)
+    monkeypatch.setattr(threads, "_JOIN_TIMEOUT_SECONDS", 0)
     drafter = train(short_run(steps=0))
     released.set()
     assert (drafter / "model.safetensors").exists()
@@ -291,7 +293,7 @@ def test_ctrl_c_stops_the_report(short_run, monkeypatch):
         os.kill(os.getpid(), signal.SIGINT)
         wait_until(threading.Event().wait)
 
-    monkeypatch.setattr(job.Job, "_write_report", interrupt)
+    monkeypatch.setattr(reports, "_write_run_report", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         train(config := short_run(steps=0))
     assert f"{config.out / 'drafter'} is whole" in caught.value.__notes__[0]

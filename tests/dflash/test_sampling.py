@@ -7,21 +7,21 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from dflash_reference import InputError, evaluate, generate, train
-from dflash_reference._decoding.choosing import Drafts, Sampler, Verdict
+from dflash_reference._decoding.sampler import Acceptance, Sampler
 from dflash_reference._decoding.speculator import Speculator
-from dflash_reference._model.drafter import FrozenEnds
+from dflash_reference._drafters.backbone import Drafts
 
 from .test_decoding import PROMPT, load
 from .tiny import make_drafter
 
 
-def sampler(temperature=1.0, top_p=None, top_k=None, device="cpu", kind=Sampler):
+def seeded(temperature=1.0, top_p=None, top_k=None, device="cpu", kind=Sampler):
     return kind(temperature, top_p, top_k, torch.Generator(device).manual_seed(0))
 
 
-def p_value(counts, chances):
+def p_value(counts, probs):
     """Of Pearson's chi-squared test."""
-    expected = chances * counts.sum()
+    expected = probs * counts.sum()
     statistic = ((counts - expected).square() / expected).sum()
     return float(torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2))
 
@@ -29,35 +29,34 @@ def p_value(counts, chances):
 class ForgetsTheDraft(Sampler):
     """The usual mistake: after a rejection it draws from p, and not from p - q."""
 
-    def judge(self, logits, drafts):
-        kept = len(super().judge(logits, drafts).tokens()) - 1
-        last = self._draw(self.chances(logits[kept, None]))
-        return Verdict(torch.tensor([kept]), drafts.tokens, last)
+    def verify(self, logits, drafts):
+        kept = len(super().verify(logits, drafts).tokens()) - 1
+        last = self._draw(self.probs(logits[kept, None]))
+        return Acceptance(torch.tensor([kept]), drafts.tokens, last)
 
 
 class DraftsGreedily(Sampler):
-    def propose(self, block, ends):
-        chances = super().propose(block, ends).chances
-        return Drafts(chances.argmax(-1), chances)
+    def sample_drafts(self, logits):
+        probs = super().sample_drafts(logits).probs
+        return Drafts(probs.argmax(-1), probs)
 
 
-class ReportsRawChances(Sampler):
-    def propose(self, block, ends):
-        return Drafts(super().propose(block, ends).tokens, ends.logits(block[1:]).softmax(-1))
+class ReportsRawProbs(Sampler):
+    def sample_drafts(self, logits):
+        return Drafts(super().sample_drafts(logits).tokens, logits.softmax(-1))
 
 
-@pytest.mark.parametrize("kind", [Sampler, ForgetsTheDraft, DraftsGreedily, ReportsRawChances])
+@pytest.mark.parametrize("kind", [Sampler, ForgetsTheDraft, DraftsGreedily, ReportsRawProbs])
 def test_three_tokens_have_the_joint_distribution_of_a_markov_chain(kind):
     chain = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.3, 0.5], [0.3, 0.5, 0.2]])
     drafted = torch.tensor([[1.0, 1.0, 1.0], [0.2, 0.2, 0.6], [0.6, 0.3, 0.1]])
-    ends = FrozenEnds(torch.eye(3), torch.eye(3), None)
-    chooser, counts = sampler(0.25, kind=kind), torch.zeros(3, 3, 3)
+    sampler, counts = seeded(0.25, kind=kind), torch.zeros(3, 3, 3)
     for _ in range(2000):
         tokens = [0]
         while len(tokens) < 4:
-            drafts = chooser.propose(drafted.log() / 4, ends)
+            drafts = sampler.sample_drafts(drafted[1:].log() / 4)
             logits = chain[[tokens[-1], *drafts.tokens.tolist()]].log() / 4
-            tokens += chooser.judge(logits, drafts).tokens()
+            tokens += sampler.verify(logits, drafts).tokens()
         counts[tuple(tokens[1:4])] += 1
     joint = torch.einsum("a,ab,bc->abc", chain[0], chain, chain)
     fit = p_value(counts.flatten(), joint.flatten())
@@ -71,19 +70,19 @@ def test_sampled_text_has_the_targets_distribution(target_folder, kind, device):
 
     The test above is the sharper one for the rule of acceptance. This one covers the caches.
     """
-    target, chooser = load(target_folder(kind), device), sampler(2.0, top_p=0.9, device=device)
-    speculator = Speculator(target, make_drafter().to(device), chooser)
+    target, sampler = load(target_folder(kind), device), seeded(2.0, top_p=0.9, device=device)
+    speculator = Speculator(target, make_drafter().to(device), sampler)
     speculator._stop_tokens, places, yields = set(), [], set()
     for _ in range(4):
         rounds = list(speculator.speculate(PROMPT, 100))
         yields.update(map(len, rounds))
         ids = torch.tensor([PROMPT + list(itertools.chain(*rounds))], device=device)
         logits = target.model(ids, use_cache=False).logits[0, len(PROMPT) - 1 : -1]
-        chances = chooser.chances(logits.detach())
-        own = chances.gather(1, ids[0, len(PROMPT) :, None])
+        probs = sampler.probs(logits.detach())
+        own = probs.gather(1, ids[0, len(PROMPT) :, None])
         assert own.all()
-        within = torch.rand(len(own), generator=chooser.generator, device=device)
-        places.append((chances * (chances > own)).sum(1) + within * own[:, 0])
+        within = torch.rand(len(own), generator=sampler.generator, device=device)
+        places.append((probs * (probs > own)).sum(1) + within * own[:, 0])
     assert yields >= {1, 2, 3}
     assert p_value(torch.cat(places).cpu().histc(8, 0, 1), torch.full((8,), 1 / 8)) > 0.001
 
@@ -99,7 +98,7 @@ def test_the_distribution_is_the_one_that_transformers_samples(temperature, top_
         TopPLogitsWarper(top_p or 1.0),
     ):
         expected = warper(None, expected)
-    found = sampler(temperature, top_p, top_k).chances(logits)
+    found = seeded(temperature, top_p, top_k).probs(logits)
     torch.testing.assert_close(found, expected.softmax(-1))
 
 

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_reference._data.samples import Sample
 from dflash_reference._data.schedule import Schedule
+from dflash_reference._data.token_store import Sample
 
 
 @given(count=st.integers(1, 9), batch=st.integers(1, 5), seed=st.integers(0, 2**70))

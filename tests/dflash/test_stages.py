@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from dflash_reference import InputError, StepMetrics, train
-from dflash_reference._progress import ProgressDisplay
-from dflash_reference._runtime import streams
-from dflash_reference._training.balance import Balance
-from dflash_reference._training.drafter_worker import share_out
+from dflash_reference._concurrency import streams
+from dflash_reference._report.console import ProgressDisplay
+from dflash_reference._target.taps import TapReader
+from dflash_reference._training.meter import Balance
 from dflash_reference._training.pipeline import Pipeline, load_targets
 from dflash_reference._training.replica import Replica
-from dflash_reference._training.taps import TapReader
-from dflash_reference._training.target_worker import target_passes
+from dflash_reference._training.sources import live_sources
+from dflash_reference._training.workers import target_passes, thread_positions
 
 from .runs import after_each_call, plan_for
 from .tiny import write_rows
@@ -28,7 +28,7 @@ def test_one_long_sample_gets_a_drafter_thread_to_itself(configure, tmp_path):
     rows = [{"question": "Go", "answer": "a" * length} for length in (20, 90, 25, 30)]
     data = write_rows(tmp_path / "uneven.jsonl", rows)
     plan = plan_for(configure(data=data, anchors=100, drafter_devices=["cpu"] * 2))
-    alone, others = share_out(plan, 1)
+    alone, others = thread_positions(plan, 1)
     assert [len(plan.sample_at(position)) for position in alone] == [plan.longest_sample]
     assert others == sorted({4, 5, 6, 7} - set(alone))
 
@@ -42,7 +42,10 @@ def test_packed_target_passes_change_nothing(configure, monkeypatch, keep_gib):
     assert [position for _, each in passes for position in each] == list(range(32))
     assert all(sum(len(plan.sample_at(at)) for at in each) <= 200 for _, each in passes)
     assert len(passes) < 16
-    weights = [Pipeline(each, load_targets(each)).run(lambda _: None) for each in (plan, packed)]
+    targets = load_targets(plan)
+    frozen = targets[plan.target_devices[0]].embed_and_head
+    pipelines = [Pipeline(each, live_sources(each, targets), frozen) for each in (plan, packed)]
+    weights = [pipeline.run(lambda _: None) for pipeline in pipelines]
     torch.testing.assert_close(*weights, atol=5e-5, rtol=0)
 
 
@@ -141,7 +144,7 @@ def test_a_thread_that_dies_while_the_profiler_waits_ends_the_run(configure, mon
     def fail(*_):
         raise MemoryError("injected")
 
-    monkeypatch.setattr("dflash_reference._training.drafter_worker.make_current", fail)
+    monkeypatch.setattr("dflash_reference._training.workers.make_current", fail)
     with pytest.raises(MemoryError, match="injected"):
         train(configure(steps=2, profile=True))
 

@@ -7,17 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dflash_reference._data.tokenize import Sample
-from dflash_reference._model.drafter import FrozenEnds
-from dflash_reference._model.loss import Scorer
-from dflash_reference._runtime.compiling import compiler_settings
-from dflash_reference._training.compiled import StepFunctions
+from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._data.token_store import Sample
+from dflash_reference._drafters.backbone import EmbedAndHead
+from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
+from dflash_reference._target.model import HiddenStates
 from dflash_reference._training.optimizer import ShardedOptimizer
-from dflash_reference._training.packing import Document, Packer
-from dflash_reference._training.replica import HiddenStates, Replica
-from dflash_reference._training.shapes import Shapes
+from dflash_reference._training.packing import Document, Packer, ShapeBuckets
+from dflash_reference._training.replica import Replica, StepFunctions
 
-from .losses import slot_weights
+from .losses import objective, slot_weights
 from .runs import after_each_call
 from .tiny import distance, fill_blocks, make_drafter
 
@@ -29,10 +28,12 @@ class Problem:
         random = np.random.default_rng(0)
         torch.manual_seed(0)
         self.drafter, self.soft, self.decay = make_drafter(sliding_window=40), soft, decay
-        self.ends = FrozenEnds(torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None)
+        self.frozen = EmbedAndHead(
+            torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None
+        )
         if decay is None:  # a few likely tokens, or every confidence would be near 0
             bias = 6.0 * (torch.arange(VOCABULARY) < 2)
-            self.ends = FrozenEnds(self.ends.embedding, self.ends.head, bias)
+            self.frozen = EmbedAndHead(self.frozen.embedding, self.frozen.head, bias)
         self.documents, self.states = [], []
         for length in (150, 9, 70):
             ids = random.integers(256 if decay else 3, size=length, dtype=np.int32)
@@ -45,14 +46,14 @@ class Problem:
         drafter, total = copy.deepcopy(self.drafter), 0
         for (sample, anchors), (taps, final) in zip(self.documents, self.states, strict=True):
             ids, anchors = torch.tensor(sample.ids).long(), torch.tensor(anchors)
-            hidden = fill_blocks(drafter, taps, anchors, ids[anchors], self.ends.embedding)
-            logits = self.ends.logits(hidden).view(len(anchors), 4, -1)
+            hidden = fill_blocks(drafter, taps, anchors, ids[anchors], self.frozen.embedding)
+            logits = self.frozen.logits(hidden).view(len(anchors), 4, -1)
             for block, anchor in enumerate(anchors.tolist()):
                 losses = {}
                 for slot in range(1, min(4, len(ids) - anchor)):
                     label = ids[anchor + slot]
                     if self.soft:
-                        label = self.ends.logits(final[anchor + slot - 1]).softmax(-1)
+                        label = self.frozen.logits(final[anchor + slot - 1]).softmax(-1)
                     if sample.supervised[anchor + slot]:
                         losses[slot] = F.cross_entropy(logits[block, slot], label)
                 for slot, weight in slot_weights(losses, self.decay).items():
@@ -60,14 +61,16 @@ class Problem:
         total.backward()
         return total.item(), {name: weight.grad for name, weight in drafter.named_parameters()}
 
-    def replica(self, device="cpu", dtype=torch.float32, blocks=32, fixed=True, fp8=False, **how):
+    def replica(self, device="cpu", dtype=torch.float32, blocks=32, static=True, fp8=False, **how):
         device = torch.device(device)
         functions = StepFunctions(on_gpu=device.type == "cuda", **{"compiled": False, **how})
-        scorer = Scorer(self.ends.to(device, dtype), fp8, functions.sweep)
-        shapes = Shapes.up_to(300, blocks, 4, fixed=fixed)
+        cross_entropy = LinearCrossEntropy(self.frozen.to(device, dtype), fp8, functions.softmax)
+        buckets = ShapeBuckets.up_to(300, blocks, 4, static=static)
         weights = self.drafter.state_dict()
-        replica = Replica(self.drafter.config, weights, scorer, functions, shapes, fp8)
-        packer = Packer(shapes, 4, self.decay, None if self.soft else np.arange(VOCABULARY))
+        config = self.drafter.config
+        goal = objective(config, self.decay, None if self.soft else np.arange(VOCABULARY))
+        replica = Replica(config, weights, goal, cross_entropy, functions, buckets, fp8)
+        packer = Packer(buckets, goal)
         states = [
             HiddenStates(*(p.to(dtype).split(50) for p in each if p is not None))
             for each in self.states
@@ -90,13 +93,13 @@ def check_step(tolerance, soft=False, decay=DECAY, times=2, **settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"fixed": False, "blocks": 1000},
-        {"fixed": False, "blocks": 7},
+        {"static": False, "blocks": 1000},
+        {"static": False, "blocks": 7},
         {},
         {"soft": True},
         {"checkpointing": True},
         {"decay": None},
-        {"decay": None, "soft": True, "fixed": False, "blocks": 7},
+        {"decay": None, "soft": True, "static": False, "blocks": 7},
     ],
 )
 def test_in_float32(settings):

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_reference import InputError, train
-from dflash_reference._cli import run
+from dflash_reference._commands.cli import run
 from dflash_reference._data.chat import ChatFormat
 from dflash_reference._data.counts import Counts
 from dflash_reference._data.rows import Columns, parse_row
 from dflash_reference._data.tokenize import tokenize
-from dflash_reference._target import TargetInfo
+from dflash_reference._target.info import TargetInfo
 
 from .runs import after_each_call
 from .tiny import CHAT_TEMPLATE, make_tokenizer, write_rows

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_reference import _kernels
-from dflash_reference._runtime.compiling import compiler_settings
-from dflash_reference._target import TargetInfo
-from dflash_reference._training.taps import TapReader, make_fuser
+from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._target import kernels as bindings
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
+from dflash_reference._target.taps import TapReader, make_fuser
 
 from .tiny import distance
 
@@ -32,7 +34,7 @@ def check_reader(reader, plain, taps, lengths, tolerance):
 
 @pytest.mark.parametrize("kind", PACKED + ONE_BY_ONE)
 def test_each_document_gets_what_it_would_get_alone(target_folder, kind):
-    target = TargetInfo(target_folder(kind)).load(CPU, torch.float32)
+    target = Target.load(TargetInfo(target_folder(kind)), Placement(CPU, torch.float32))
     taps = [0] if kind == "gpt2" else [2, 0]
     reader = TapReader(target, taps, with_final=True)
     assert reader.packs == (kind in PACKED)
@@ -44,7 +46,7 @@ def test_each_document_gets_what_it_would_get_alone(target_folder, kind):
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5", "mamba"])
 @pytest.mark.parametrize(("with_final", "layers"), [(False, [0, 1]), (True, [0, 1, 2, 3])])
 def test_no_logits_no_needless_layer_and_no_padding(target_folder, kind, with_final, layers):
-    target, seen = TargetInfo(target_folder(kind)).load(CPU, torch.float32), []
+    target, seen = Target.load(TargetInfo(target_folder(kind)), Placement(CPU, torch.float32)), []
     for index, layer in enumerate(target.layers):
         layer.register_forward_pre_hook(lambda _, rows, i=index: seen.append((i, rows[0].shape[1])))
     target.model.get_output_embeddings().register_forward_hook(lambda *_: seen.append("logits"))
@@ -53,7 +55,7 @@ def test_no_logits_no_needless_layer_and_no_padding(target_folder, kind, with_fi
 
 
 def test_a_target_whose_layers_cannot_be_hooked_runs_whole_and_says_so(target_folder):
-    target = TargetInfo(target_folder("llama")).load(CPU, torch.float32)
+    target = Target.load(TargetInfo(target_folder("llama")), Placement(CPU, torch.float32))
     target._layout = target._layout._replace(layers=None)
     reader = TapReader(target, [1], with_final=True)
     check_reader(reader, target, [1], (9, 20), 1e-6)
@@ -74,7 +76,7 @@ def test_fused_modules_compile_once_for_all_lengths(target_folder, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function: compile_plainly(function, backend=count))
-    target = TargetInfo(target_folder("qwen3_5")).load(CPU, torch.float32)
+    target = Target.load(TargetInfo(target_folder("qwen3_5")), Placement(CPU, torch.float32))
     reader = TapReader(target, [2], with_final=True, fuse=make_fuser())
     with compiler_settings(threads=1):
         reader.read(documents(32))  # a length that is also a width
@@ -93,10 +95,10 @@ needs_fla = pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="need
 )
 def test_packed_on_a_gpu_with_no_synchronization(target_folder, monkeypatch, kind, stand_in):
     if stand_in:
-        monkeypatch.setattr(_kernels, "_launch_error", lambda _: "no kernel image")
+        monkeypatch.setattr(bindings, "_launch_error", lambda _: "no kernel image")
     info = TargetInfo(target_folder(kind))
-    plain = info.load(CPU, torch.float32)
-    target = info.load(torch.device("cuda", 0), torch.bfloat16)
+    plain = Target.load(info, Placement(CPU, torch.float32))
+    target = Target.load(info, Placement(torch.device("cuda", 0), torch.bfloat16))
     reader = TapReader(target, [2, 0], with_final=True, fuse=make_fuser())
     assert reader.packs
     with compiler_settings(threads=1):
@@ -116,7 +118,7 @@ def test_the_stand_in_for_a_decoding_step_equals_a_convolution():
     torch.manual_seed(0)
     rows, weight = torch.randn(2, 64, 5, device="cuda"), torch.randn(64, 4, device="cuda")
     state = rows[:, :, :4].contiguous()
-    output = _kernels.STAND_INS["causal_conv1d_update"](rows[:, :, 4:], state, weight, None, "silu")
+    output = bindings.STAND_INS["causal_conv1d_update"](rows[:, :, 4:], state, weight, None, "silu")
     expected = torch.nn.functional.silu((rows[:, :, 1:] * weight).sum(-1, keepdim=True))
     torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(state, rows[:, :, 1:])

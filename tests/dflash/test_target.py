@@ -6,9 +6,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError
-from dflash_reference._devices import resolve_roles
-from dflash_reference._target import TargetInfo
-from dflash_reference._training.plan import attention_shape, spread_taps
+from dflash_reference._base.devices import resolve_roles
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
+from dflash_reference._training.drafter_shape import attention_shape, spread_taps
 
 from .runs import plan_for
 
@@ -17,20 +19,27 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5", "qwen3_5_nested", "mamba"])
 def test_tap_i_is_what_leaves_layer_i(target_folder, kind):
-    target, outputs = TargetInfo(target_folder(kind)).load(CPU, torch.float32), []
+    target, outputs = (
+        Target.load(TargetInfo(target_folder(kind)), Placement(CPU, torch.float32)),
+        [],
+    )
     for layer in target.model.base_model.layers:
         layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output[0]))
     ids = torch.arange(9)
     taps, final = target.hidden_states(ids, [2, 0])
     assert torch.equal(taps, torch.cat([outputs[2], outputs[0]], dim=-1))
-    torch.testing.assert_close(target.ends.logits(final), target.model(ids[None]).logits[0])
+    torch.testing.assert_close(
+        target.embed_and_head.logits(final), target.model(ids[None]).logits[0]
+    )
 
 
 def test_the_nested_layout_gives_its_own_embedding_and_head(target_folder):
     stored = load_file(target_folder("qwen3_5_nested") / "model.safetensors")
-    ends = TargetInfo(target_folder("qwen3_5_nested")).load(CPU, torch.float32).ends
-    assert torch.equal(ends.embedding, stored["model.language_model.embed_tokens.weight"])
-    assert torch.equal(ends.head, stored["lm_head.weight"])
+    frozen = Target.load(
+        TargetInfo(target_folder("qwen3_5_nested")), Placement(CPU, torch.float32)
+    ).embed_and_head
+    assert torch.equal(frozen.embedding, stored["model.language_model.embed_tokens.weight"])
+    assert torch.equal(frozen.head, stored["lm_head.weight"])
 
 
 def test_a_head_that_would_stay_random_is_refused(target_folder, tmp_path):
@@ -39,7 +48,7 @@ def test_a_head_that_would_stay_random_is_refused(target_folder, tmp_path):
     del weights["lm_head.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(InputError, match="missing, such as lm_head"):
-        TargetInfo(folder).load(CPU, torch.float32)
+        Target.load(TargetInfo(folder), Placement(CPU, torch.float32))
 
 
 def test_a_folder_without_a_tokenizer_is_refused(target_folder, tmp_path):
@@ -60,7 +69,7 @@ def test_a_broken_target_gets_one_line(target_folder, tmp_path, file, old, new):
     path = shutil.copytree(target_folder(), tmp_path / "target") / file
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     with pytest.raises(InputError, match=r"\Acannot load the target .*\Z"):
-        TargetInfo(path.parent).load(CPU, torch.float32)
+        Target.load(TargetInfo(path.parent), Placement(CPU, torch.float32))
 
 
 @pytest.mark.parametrize(

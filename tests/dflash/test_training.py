@@ -8,16 +8,18 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from dflash_reference import InputError, train
-from dflash_reference._config_file import read_config_file
-from dflash_reference._model.drafter import Drafter, initial_weights
-from dflash_reference._run.folder import RunFolder
-from dflash_reference._runtime.channel import Channel
-from dflash_reference._training.drafter_worker import share_out
+from dflash_reference._concurrency.ordered_queue import OrderedQueue
+from dflash_reference._drafters.architectures import build_drafter, initial_weights
+from dflash_reference._settings.config_file import read_config_file
+from dflash_reference._settings.recipes import RECIPES
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
+from dflash_reference._target.taps import TapReader
+from dflash_reference._training.folder import RunFolder
 from dflash_reference._training.optimizer import learning_rate_at
 from dflash_reference._training.pipeline import Pipeline, load_targets
-from dflash_reference._training.plan import RECIPES
 from dflash_reference._training.replica import Replica
-from dflash_reference._training.taps import TapReader
+from dflash_reference._training.workers import thread_positions
 from tests.harness import ROOT, wait
 
 from .losses import slot_weights
@@ -50,8 +52,8 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
     losses, weights = run(config)
 
     plan = plan_for(config)
-    target = plan.target.load(torch.device("cpu"), torch.float32)
-    drafter = Drafter.with_weights(plan.drafter, initial_weights(plan.drafter, config.seed))
+    target = Target.load(plan.target, Placement(torch.device("cpu"), torch.float32))
+    drafter = build_drafter(plan.drafter, initial_weights(plan.drafter, config.seed))
     optimizer = torch.optim.AdamW(drafter.parameters(), weight_decay=0)
     for step in range(3):
         terms = []
@@ -63,9 +65,9 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
             for anchor in plan.schedule.anchors_at(position, sample, 8).tolist():
                 place = torch.tensor([anchor])
                 hidden = fill_blocks(
-                    drafter, taps[:anchor], place, ids[place], target.ends.embedding
+                    drafter, taps[:anchor], place, ids[place], target.embed_and_head.embedding
                 )
-                logits = target.ends.logits(hidden)
+                logits = target.embed_and_head.logits(hidden)
                 if vocabulary == "seen":
                     logits = logits.where(torch.tensor(plan.samples.answer_tokens), -torch.inf)
                 block = {}
@@ -146,21 +148,24 @@ def test_the_result_depends_on_the_seed_and_not_on_which_thread_is_first(
     def run_with_leader(leader, seed=0):
         """The leading drafter finishes its sample of each step before the other gets its own."""
         finished = [threading.Event() for _ in range(6)]
-        put, config = Channel.put, configure(seed=seed, **devices)
+        put, config = OrderedQueue.put, configure(seed=seed, **devices)
         plan = plan_for(config)
-        led, steps_done = {share_out(plan, step)[leader][0] for step in range(6)}, iter(finished)
+        led, steps_done = (
+            {thread_positions(plan, step)[leader][0] for step in range(6)},
+            iter(finished),
+        )
 
-        def put_late(channel, position, item):
+        def put_late(queue, position, item):
             if hasattr(item, "states") and position not in led:
                 wait(finished[position // 2])
-            put(channel, position, item)
+            put(queue, position, item)
 
         def note_progress(*_):
             if threading.current_thread().name == f"drafter-{leader}":
                 next(steps_done).set()
 
         with monkeypatch.context() as patch:
-            patch.setattr(Channel, "put", put_late)
+            patch.setattr(OrderedQueue, "put", put_late)
             after_each_call(patch, Replica, "accumulate", note_progress)
             return run(config)
 
@@ -187,7 +192,10 @@ def test_kept_hidden_states_spare_the_target(
 def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(configure):
     plan = plan_for(configure(dtype="bfloat16", drafter_devices=["cpu"] * 2))
     targets = load_targets(plan)
-    pipeline, head = Pipeline(plan, targets), targets[torch.device("cpu")].ends.head.clone()
+    pipeline, head = (
+        Pipeline(plan, targets),
+        targets[torch.device("cpu")].embed_and_head.head.clone(),
+    )
     masters = pipeline.run(lambda _: None)
     states = [state for part in pipeline.optimizer._optimizers for state in part.state.values()]
     assert len(states) == len(masters)
@@ -195,4 +203,4 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
     for replica in pipeline._replicas:
         assert all(torch.equal(replica.weights[name], masters[name].bfloat16()) for name in masters)
-        assert torch.equal(replica.scorer.ends.head, head)
+        assert torch.equal(replica.cross_entropy.frozen.head, head)

@@ -13,12 +13,14 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from dflash_reference import InputError, train
-from dflash_reference._decoding.drafting import Drafting
-from dflash_reference._export import load_drafter
-from dflash_reference._export_command import export
-from dflash_reference._model.config import FULL, SLIDING
-from dflash_reference._model.layers import rotation_at
-from dflash_reference._target import TargetInfo
+from dflash_reference._commands.export import export
+from dflash_reference._decoding.draft_runner import DraftRunner
+from dflash_reference._drafters.config import FULL, SLIDING
+from dflash_reference._drafters.layers import rotation_at
+from dflash_reference._formats.loading import load_drafter
+from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
+from dflash_reference._target.placement import Placement
 
 from .drafters import ALL_FULL, ROPES, edit_config, read_config, saved_drafter
 from .tiny import VOCABULARY, distance, fill_blocks, make_drafter, one_document
@@ -60,15 +62,15 @@ def test_a_drafter_that_taps_the_last_layer_is_refused(tmp_path):
 
 def test_no_later_token_can_change_a_block(target_folder):
     target, drafter = (
-        TargetInfo(target_folder("qwen3_5")).load(CPU, torch.float32),
+        Target.load(TargetInfo(target_folder("qwen3_5")), Placement(CPU, torch.float32)),
         make_drafter(),
     )
 
     def blocks(ids):
         taps, _ = target.hidden_states(ids, drafter.config.target_layer_ids)
-        return fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], target.ends.embedding).view(
-            len(ANCHORS), -1
-        )
+        return fill_blocks(
+            drafter, taps, ANCHORS, ids[ANCHORS], target.embed_and_head.embedding
+        ).view(len(ANCHORS), -1)
 
     ids = torch.arange(LENGTH)
     for index, anchor in enumerate(ANCHORS.tolist()):
@@ -157,7 +159,7 @@ def test_a_training_block_equals_a_cached_step_from_the_exported_files(inputs, t
     blocks = fill_blocks(drafter, taps, ANCHORS, ids[ANCHORS], embedding).view(len(ANCHORS), 4, -1)
     served = load_drafter(tmp_path / "drafter").drafter
 
-    drafting = Drafting(served, embedding, replays=False)
+    drafting = DraftRunner(served, embedding, use_graphs=False)
     drafting.start(taps[:1])
     for anchor, block in zip(ANCHORS.tolist(), blocks, strict=True):
         while drafting.length < anchor:  # with rows past the anchor, as rejected drafts leave
@@ -183,8 +185,10 @@ def test_a_block_reads_the_window_before_its_anchor_and_nothing_else(inputs):
 def test_a_tied_head_is_the_stored_embedding(target_folder):
     stored = load_file(target_folder("llama") / "model.safetensors")
     assert "lm_head.weight" not in stored
-    ends = TargetInfo(target_folder("llama")).load(CPU, torch.float32).ends
-    assert torch.equal(ends.head, stored["model.embed_tokens.weight"])
+    frozen = Target.load(
+        TargetInfo(target_folder("llama")), Placement(CPU, torch.float32)
+    ).embed_and_head
+    assert torch.equal(frozen.head, stored["model.embed_tokens.weight"])
 
 
 def test_positions_far_past_those_of_training_stay_precise_in_bfloat16(inputs):

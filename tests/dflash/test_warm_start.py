@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, train
-from dflash_reference._cli import run
-from dflash_reference._config_file import read_config_file
-from dflash_reference._export import load_drafter
+from dflash_reference._commands.cli import run
+from dflash_reference._formats.loading import load_drafter
+from dflash_reference._settings.config_file import read_config_file
 
 from .drafters import ALL_FULL, ROPES, saved_drafter
 from .runs import assert_same_result, resume, train_until

@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
-from dflash_reference import InputError, TrainConfig, _cli, evaluate, generate, train
-from dflash_reference._config_file import read_config_file, write_config_file
+from dflash_reference import InputError, TrainConfig, evaluate, generate, train
+from dflash_reference._commands import cli
+from dflash_reference._settings.config_file import read_config_file, write_config_file
 
 from .runs import assert_same_result, resume, train_until
 from .test_report import Page
@@ -79,8 +80,8 @@ def test_the_resolved_config_repeats_and_resumes_the_run(configure, monkeypatch,
         first = train_until(configure(data="data.jsonl", **defaults), 1)
     kept, second = first.out / "resolved-config.toml", configure()
     assert read_config_file(kept).items() >= {"epochs": 1, "layers": 1, "anchors": 32}.items()
-    assert _cli.run(["train", "--config", str(kept), "--out", str(second.out)]) == 0
-    assert _cli.run(["train", "--resume", "--out", str(first.out)]) == 0
+    assert cli.run(["train", "--config", str(kept), "--out", str(second.out)]) == 0
+    assert cli.run(["train", "--resume", "--out", str(first.out)]) == 0
     assert_same_result(first, second)
 
 

@@ -6,10 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from dflash_reference._decoding.drafting import Drafting
-from dflash_reference._model.config import FULL, SLIDING, DrafterConfig
-from dflash_reference._model.drafter import Drafter, initial_weights
-from dflash_reference._model.masks import Blocks
+from dflash_reference._decoding.draft_runner import DraftRunner
+from dflash_reference._drafters.architectures import build_drafter, initial_weights
+from dflash_reference._drafters.config import FULL, SLIDING, DrafterConfig
+from dflash_reference._drafters.masks import Blocks
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role[0] }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -138,7 +138,7 @@ def fill_blocks(drafter, taps, anchors, tokens, embedding):
 
 def decode_block(drafter, taps, anchor_token, embedding):
     """The block after `taps`, by the code that decodes."""
-    drafting = Drafting(drafter, embedding, replays=False)
+    drafting = DraftRunner(drafter, embedding, use_graphs=False)
     drafting.start(taps)
     return drafting.draft(anchor_token)
 
@@ -169,4 +169,4 @@ def make_drafter(**changes):
         name: weight + 0.2 * torch.randn(weight.shape, generator=noise)
         for name, weight in initial_weights(config, 0).items()
     }
-    return Drafter.with_weights(config, weights)
+    return build_drafter(config, weights)

@@ -1,0 +1,1 @@
+"""Errors, files, devices, heartbeats and plain results: what every other folder may use."""

@@ -1,0 +1,14 @@
+"""`doctor`: check the GPUs and the kernels that hybrid targets need."""
+
+from .flags import Command
+
+
+def _main() -> int:
+    from .._target.diagnosis import describe, diagnose
+
+    found = diagnose()
+    print(describe(found))
+    return 0 if found.is_healthy else 1
+
+
+COMMAND = Command("doctor", "check the GPUs and the kernels that hybrid targets need", _main)

@@ -1,0 +1,91 @@
+"""The drafter's side of decoding: its cache of the context, and one block after another."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._drafters.backbone import Drafter
+from .._drafters.masks import Blocks, visible_keys
+from .._drafters.rope import Rotation
+from .kv_cache import KeyRanges, StaticKVCache
+
+
+class DraftRunner:
+    """A block's keys and values follow the context's, until more context overwrites them."""
+
+    def __init__(self, drafter: Drafter, embedding: Tensor, use_graphs: bool) -> None:
+        self._drafter = _with_fused_rotation(drafter) if use_graphs else drafter
+        self._embedding, self._size, config = embedding, drafter.config.block_size, drafter.config
+        self._cache = StaticKVCache(
+            len(config.layer_types),
+            config.num_key_value_heads,
+            config.head_dim,
+            embedding,
+            use_graphs,
+        )
+        self.length = 0  # of the context
+
+    @torch.no_grad()
+    def start(self, taps: Tensor) -> None:
+        """Replace the context with a prompt's."""
+        self.length = len(taps)
+        self._cache.reserve(self.length + self._size)
+        self._write_context(taps, 0)
+
+    @torch.no_grad()
+    def draft(self, anchor: int) -> Tensor:
+        """Fill the block after the context: [block_size, hidden]."""
+        self._cache.reserve(self.length + self._size)
+        return self._cache.run("draft", self._fill_block, self._size, self.length, anchor)
+
+    @torch.no_grad()
+    def offer(self, taps: Tensor) -> None:
+        """Write the verified block's rows. They count as context once they are kept."""
+        self._cache.run("context", self._write_context, self._size, taps, self.length)
+
+    def keep(self, count: int) -> None:
+        self.length += count
+
+    def _write_context(self, taps: Tensor, start: Tensor | int) -> None:
+        positions = start + torch.arange(len(taps), device=taps.device)
+        pairs = self._drafter.context(taps.to(self._embedding.dtype), positions)
+        new = [part for pair in pairs for part in pair]
+        self._cache.rows.index_copy_(3, positions, torch.stack(new).unflatten(0, (-1, 2)))
+
+    def _fill_block(self, length: Tensor, anchor: Tensor) -> Tensor:
+        drafter, block = self._drafter, Blocks(length, torch.zeros_like(length), anchor)
+        windows = drafter.config.windows
+        ranges = {window: self._ranges(block, window) for window in set(windows)}
+        no_rows = self._cache.rows[0, :, :, :0].unbind()  # `_attend` brings the context
+
+        def run_layer(index: int, layer: Any, slots: Tensor, rotation: Rotation) -> Any:
+            attend = functools.partial(self._attend, index)
+            return layer(slots, rotation, no_rows, ranges[windows[index]], attend)
+
+        return drafter.fill_blocks(block, self._embedding, run_layer)
+
+    def _ranges(self, block: Blocks, window: int | None) -> KeyRanges:
+        """Training's mask. Its two runs of keys join, as the block follows the context."""
+        config = self._drafter.config
+        visible = visible_keys(block, config.block_size, 0, window, config.is_causal)
+        positions = block.anchors + torch.arange(config.block_size, device=block.anchors.device)
+        first = visible.context_start.minimum(block.anchors)
+        return KeyRanges(positions, first, block.anchors + visible.block_end)
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, ranges: KeyRanges
+    ) -> Tensor:
+        mixed = self._cache.attend(layer, query, key, value, ranges, query.shape[-1] ** -0.5)
+        return mixed.transpose(0, 1)[None]
+
+
+def _with_fused_rotation(drafter: Drafter) -> Drafter:
+    from .fused_rope import norm_and_rotate
+
+    fused = copy.deepcopy(drafter, {id(weight): weight for weight in drafter.parameters()})
+    for layer in fused.layers:
+        layer.self_attn.norm_and_rotate = norm_and_rotate
+    return fused

@@ -1,0 +1,181 @@
+"""The target's side of decoding: its KV cache, and rolling back rejected drafts."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from .._base.errors import InputError
+from .._target.model import Pass, Target
+from .kv_cache import KeyRanges, StaticKVCache
+
+# Accepted tokens that may ride along with each block. On a GPU, more rows cost next to nothing.
+_MAX_PENDING = {"cpu": 8, "cuda": 48}
+_ATTENTION = "static_kv_cache"
+
+
+class TargetRunner(Protocol):
+    """One prompt at a time. A result is valid until the next call."""
+
+    def start(self, prompt: list[int], with_taps: bool) -> Pass:
+        """Forget the last prompt. Only the last token's logits are returned."""
+
+    def step(self, token: Tensor) -> Tensor:
+        """Append a token, [1], and return its logits."""
+
+    def verify(self, block: Tensor) -> Pass:
+        """Run a block of drafts. `keep` must follow."""
+
+    def keep(self, count: int) -> None:
+        """Append the block's first `count` tokens, and drop the others."""
+
+
+def check_block_verification(target: Target) -> None:
+    """Refuse a target that cannot run several tokens after its cache. Mamba's forget the cache."""
+    ids, taps = torch.arange(12, device=target.device), [target.info.config.num_hidden_layers - 2]
+    _, cache = target.advance(ids[:8], None, taps, last_only=True)
+    block = target.advance(ids[8:], cache, taps, last_only=True)[0].taps
+    whole = target.hidden_states(ids, taps)[0][8:].float()
+    tolerance = 0.01 if block.dtype == torch.float32 else 0.2
+    if (block - whole).norm() > tolerance * whole.norm():
+        raise InputError(
+            f"{target.info.name} cannot verify drafts: in this transformers, several tokens run "
+            "after its cache give other results than one whole pass"
+        )
+
+
+class DynamicRunner:
+    """For any target, with the cache that transformers gives it.
+
+    A recurrent state has absorbed the rejected drafts, and a sliding window has dropped rows for
+    them. Cropping either is wrong, at times in silence. So such a cache is restored from a copy,
+    and the accepted tokens run again in front of the next block, which spares a pass.
+    """
+
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self._target, self._taps = target, taps
+        self._cache: Any = None
+        self._before: Any = None
+        self._pending = self._unverified = self._tensor([])  # what the cache lacks, and may lose
+
+    def start(self, prompt: list[int], with_taps: bool) -> Pass:
+        self._cache, self._pending = None, self._tensor([])
+        return self._advance(self._tensor(prompt), with_taps, last_only=True)
+
+    def step(self, token: Tensor) -> Tensor:
+        return self._advance(token, with_taps=False, last_only=True).logits
+
+    def verify(self, block: Tensor) -> Pass:
+        if len(self._pending) >= _MAX_PENDING[block.device.type]:
+            self._advance(self._pending, with_taps=False, last_only=True)
+            self._pending = block[:0]
+        self._before, self._unverified = self._snapshot(), torch.cat([self._pending, block])
+        logits, taps = self._advance(self._unverified, with_taps=True, last_only=False)
+        return Pass(logits[-len(block) :], taps[-len(block) :])
+
+    def keep(self, count: int) -> None:
+        kept = self._unverified[: len(self._pending) + count]
+        rejected, self._pending = len(self._unverified) - len(kept), kept[:0]
+        if rejected and self._before is None:
+            self._cache.crop(-rejected)
+        elif rejected:
+            self._cache, self._pending = self._before, kept
+        self._before = None
+
+    def _advance(self, ids: Tensor, with_taps: bool, last_only: bool) -> Pass:
+        taps = self._taps if with_taps else ()
+        result, self._cache = self._target.advance(ids, self._cache, taps, last_only=last_only)
+        return result
+
+    def _tensor(self, ids: list[int]) -> Tensor:
+        return torch.tensor(ids, dtype=torch.long, device=self._target.device)
+
+    def _snapshot(self) -> Any:
+        """A copy of the cache, or None if cropping it is exact."""
+        layers = getattr(self._cache, "layers", [None])
+        plain = [layer for layer in layers if type(layer) is DynamicLayer]
+        if len(plain) == len(layers):
+            return None
+        # Plain layers replace their tensors and never write into them, so those can be shared.
+        shared = {id(tensor): tensor for layer in plain for tensor in (layer.keys, layer.values)}
+        return copy.deepcopy(self._cache, shared)
+
+
+class StaticRunner:
+    """A `TargetRunner` whose attention function keeps the cache, in place of transformers."""
+
+    def __init__(self, target: Target, taps: Sequence[int], block_size: int) -> None:
+        self._target, self._taps, self._block_size = target.shallow_copy(), taps, block_size
+        self._target.use_attention(_ATTENTION, _attend)
+        for module in self._target.model.modules():
+            if type(module).__name__.endswith("RMSNorm"):  # one kernel in place of seven
+                module.forward = functools.partial(
+                    F.rms_norm,
+                    normalized_shape=module.weight.shape,
+                    weight=module.weight,
+                    eps=module.variance_epsilon,
+                )
+        self._cache = StaticKVCache(
+            len(target.layers),
+            target.info.config.num_key_value_heads,
+            target.layers[0].self_attn.head_dim,
+            target.embed_and_head.embedding,
+            use_graphs=target.device.type == "cuda",
+        )
+        self._length = 0
+
+    def start(self, prompt: list[int], with_taps: bool) -> Pass:
+        self._length, ids = len(prompt), torch.tensor(prompt, device=self._target.device)
+        self._cache.reserve(len(prompt))
+        return self._forward(ids, 0, with_taps=with_taps, last_only=True)
+
+    def step(self, token: Tensor) -> Tensor:
+        logits = self._run("plain", token, 1, with_taps=False).logits
+        self.keep(1)
+        return logits
+
+    def verify(self, block: Tensor) -> Pass:
+        logits, taps = self._run("block", block, self._block_size, with_taps=True)
+        return Pass(logits[: len(block)], taps[: len(block)])
+
+    def keep(self, count: int) -> None:
+        self._length += count
+
+    def _run(self, name: str, ids: Tensor, size: int, with_taps: bool) -> Pass:
+        self._cache.reserve(self._length + size)
+        forward = functools.partial(self._forward, with_taps=with_taps, last_only=False)
+        return self._cache.run(name, forward, size, ids, self._length)
+
+    def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, last_only: bool) -> Pass:
+        positions = start + torch.arange(len(ids), device=ids.device)
+        result, _ = self._target.advance(
+            ids,
+            None,
+            self._taps if with_taps else (),
+            last_only=last_only,
+            use_cache=False,
+            position_ids=positions[None],
+            kv_cache=self._cache,
+            ranges=KeyRanges(positions, torch.zeros_like(positions), positions + 1),
+        )
+        return result
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    scaling: float,
+    kv_cache: StaticKVCache,
+    ranges: KeyRanges,
+    **_others: object,
+) -> tuple[Tensor, None]:
+    return kv_cache.attend(module.layer_idx, query, key, value, ranges, scaling)[None], None

@@ -1,0 +1,1 @@
+"""Drafters and their losses, with one folder for each architecture: no threads or files."""

@@ -1,0 +1,153 @@
+"""What all drafter architectures share: fused taps as context, and layers that fill blocks."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import DrafterConfig
+from .layers import KeysValues, Layer, rotation_at
+from .masks import Blocks, dense_mask, tiled_mask, visible_keys
+from .rope import Rotation
+
+# Runs one layer: from its index, the layer, its input and the rotation, to its output.
+RunLayer = Callable[[int, Any, Tensor, Rotation], Tensor]
+
+
+@dataclass(frozen=True)
+class EmbedAndHead:
+    """The target's embedding and head, which the drafter borrows and never trains."""
+
+    embedding: Tensor  # [vocabulary, hidden]
+    head: Tensor  # [vocabulary, hidden]
+    head_bias: Tensor | None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`hidden` must be 2-D: on a CPU, a sliced 3-D input makes this 20 times slower."""
+        return F.linear(hidden, self.head, self.head_bias)
+
+    def greedy_tokens(self, hidden: Tensor) -> Tensor:
+        """For a block's few rows, this order of factors is four times faster on a CPU in fp32."""
+        logits = self.head @ hidden.T
+        return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "EmbedAndHead":
+        embedding = self.embedding.to(device, dtype)
+        head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)
+        bias = None if self.head_bias is None else self.head_bias.to(device, dtype)
+        return EmbedAndHead(embedding, head, bias)
+
+    def with_head_rows(self, rows: Tensor) -> "EmbedAndHead":
+        bias = None if self.head_bias is None else self.head_bias[rows]
+        return EmbedAndHead(self.embedding, self.head[rows], bias)
+
+
+class Drafts(NamedTuple):
+    tokens: Tensor  # [drafts]
+    probs: Tensor | None = None  # [drafts, vocabulary]: what they were sampled from
+
+    def first(self, count: int) -> "Drafts":
+        return Drafts(self.tokens[:count], None if self.probs is None else self.probs[:count])
+
+
+class Drafter(nn.Module, abc.ABC):
+    layer_class: ClassVar[type[Layer]] = Layer
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.hidden_size
+        self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
+        self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.layers: Any = nn.ModuleList(self.layer_class(config) for _ in config.layer_types)
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+
+    @property
+    def context_modules(self) -> list[nn.Module]:
+        """The modules that `context` uses."""
+        attention = [layer.self_attn for layer in self.layers]
+        shared = [part for each in attention for part in (each.k_proj, each.v_proj, each.k_norm)]
+        return [self.fc, self.hidden_norm, *shared]
+
+    @property
+    def output_modules(self) -> list[nn.Module]:
+        """The modules after the last layer, which the objective trains."""
+        return [self.norm]
+
+    def context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
+        """Each layer's keys and values for rows of taps, [S, taps * hidden]."""
+        fused, rotation = self.hidden_norm(self.fc(taps)), rotation_at(positions, self.config)
+        return [layer.self_attn.keys_values(fused, rotation) for layer in self.layers]
+
+    def masked_blocks(self, blocks: Blocks, embedding: Tensor) -> tuple[Tensor, Rotation]:
+        """The first layer's input, [blocks * block_size, hidden], and every layer's rotation."""
+        size = self.config.block_size
+        tokens = F.pad(
+            blocks.anchor_tokens[:, None], (0, size - 1), value=self.config.mask_token_id
+        )
+        anchors = blocks.anchors - blocks.document_starts
+        positions = anchors[:, None] + torch.arange(size, device=anchors.device)
+        return F.embedding(tokens.flatten(), embedding), rotation_at(
+            positions.flatten(), self.config
+        )
+
+    def layer_masks(self, blocks: Blocks, length: int, tiled: bool) -> list[Any]:
+        """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
+        build = tiled_mask if tiled else dense_mask
+        size, is_causal = self.config.block_size, self.config.is_causal
+        by_window = {
+            window: build(visible_keys(blocks, size, length, window, is_causal), length)
+            for window in set(self.config.windows)
+        }
+        return [by_window[window] for window in self.config.windows]
+
+    def fill_blocks(
+        self,
+        blocks: Blocks,
+        embedding: Tensor,
+        run_layer: RunLayer,
+        select: Callable[[Tensor], Tensor] = lambda slots: slots,
+    ) -> Tensor:
+        """Run the forward pass, for training and decoding alike: [blocks * block_size, hidden].
+
+        `run_layer` brings the context and the mask. `select` picks the rows that are wanted.
+        """
+        slots, rotation = self.masked_blocks(blocks, embedding)
+        for index, layer in enumerate(self.layers):
+            slots = run_layer(index, layer, slots, rotation)
+        output: Tensor = self.norm(select(slots))
+        return output
+
+    def forward(self, context: list[KeysValues], blocks: Blocks, embedding: Tensor) -> Tensor:
+        """Fill the blocks, with dense masks."""
+        masks = self.layer_masks(blocks, context[0][0].shape[1], tiled=False)
+
+        def run_layer(index: int, layer: Any, slots: Tensor, rotation: Rotation) -> Any:
+            return layer(slots, rotation, context[index], masks[index])
+
+        return self.fill_blocks(blocks, embedding, run_layer)
+
+    def document_context(self, taps: Tensor) -> list[KeysValues]:
+        """Compute the context of one document, from its start."""
+        return self.context(taps, torch.arange(len(taps), device=taps.device))
+
+    @abc.abstractmethod
+    def propose(
+        self,
+        hidden: Tensor,
+        anchors: Sequence[int],
+        frozen: EmbedAndHead,
+        sample: Callable[[Tensor], Drafts] | None = None,
+    ) -> Drafts:
+        """Turn filled blocks and their anchor tokens into drafts, one block after another.
+
+        `sample` draws from rows of logits. Without it, the drafts are greedy.
+        """
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape)
+        return torch.empty(shape).normal_(0, 0.02, generator=generator)

@@ -1,0 +1,7 @@
+"""DFlash (arXiv 2602.06036): slot k predicts the token at anchor + k, apart from the others."""
+
+from ..config import DrafterConfig
+from ..objective import Architecture
+from .model import DFlashDrafter, DFlashObjective
+
+DFLASH = Architecture("DFlashDraftModel", DrafterConfig, DFlashDrafter, DFlashObjective)

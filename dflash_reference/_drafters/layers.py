@@ -1,0 +1,104 @@
+"""A Qwen3 decoder layer whose keys and values begin with the target's context.
+
+There is no batch dimension: Q counts block slots and S context rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from .config import DrafterConfig
+from .linear import Linear
+from .rope import Rotation, rotation_of
+
+KeysValues = tuple[Tensor, Tensor]  # each [key heads, rows, head_dim]
+Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) -> Tensor:
+    if isinstance(mask, Tensor):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    output = flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def rotation_at(positions: Tensor, config: DrafterConfig) -> Rotation:
+    return rotation_of(positions, config.head_dim, config.rope_theta, config.rope_scaling)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.head_dim, width = config.head_dim, config.hidden_size
+        self.q_proj = Linear(width, config.num_attention_heads * self.head_dim)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
+        self.o_proj = Linear(config.num_attention_heads * self.head_dim, width)
+        self.q_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
+        self.k_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
+
+    @staticmethod
+    def norm_and_rotate(norm: nn.RMSNorm, heads: Tensor, rotation: Rotation) -> Tensor:
+        heads = norm(heads)
+        (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation
+        halves = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat(halves, -1).to(heads.dtype)
+
+    def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
+        keys = self.norm_and_rotate(self.k_norm, self._heads(self.k_proj(rows)), rotation)
+        return keys, self._heads(self.v_proj(rows))
+
+    def forward(
+        self, slots: Tensor, rotation: Rotation, context: KeysValues, mask: Any, attend: Attend
+    ) -> Tensor:
+        query = self.norm_and_rotate(self.q_norm, self._heads(self.q_proj(slots)), rotation)
+        key, value = append_rows(context, self.keys_values(slots, rotation))
+        mixed = attend(query[None], key[None], value[None], mask)[0]
+        output: Tensor = self.o_proj(mixed.transpose(0, 1).flatten(1))
+        return output
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), -1, self.head_dim).transpose(0, 1)
+
+
+def append_rows(earlier: KeysValues, later: KeysValues) -> KeysValues:
+    return torch.cat([earlier[0], later[0]], 1), torch.cat([earlier[1], later[1]], 1)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))
+        return output
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.self_attn = Attention(config)
+        self.mlp = SwiGLU(config)
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(
+        self,
+        slots: Tensor,
+        rotation: Rotation,
+        context: KeysValues,
+        mask: Any,
+        attend: Attend = attend,
+    ) -> Tensor:
+        """`slots` is [Q, hidden], and so is the result. No layer updates the context."""
+        slots = slots + self.self_attn(self.input_layernorm(slots), rotation, context, mask, attend)
+        output: Tensor = slots + self.mlp(self.post_attention_layernorm(slots))
+        return output

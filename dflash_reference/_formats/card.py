@@ -1,0 +1,61 @@
+"""The model card. The target's name is the user's text, so it appears in code blocks only."""
+
+import json
+import re
+
+from .._drafters.config import SLIDING, DrafterConfig
+from .format import Export, Format
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+
+
+def model_card(format: Format, export: Export) -> str:
+    config, target, thinking = export.config, export.target, export.thinking
+    header = ["tags: [dflash, speculative-decoding]"]
+    if _HUB_NAME.fullmatch(target):
+        header.append(f"base_model: {json.dumps(target)}")
+    parts = [
+        "\n".join(["---", *header, "---"]),
+        "# DFlash drafter",
+        f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
+        f"{config.block_size - 1} tokens in one pass, and this target verifies them:",
+        _code("text", target),
+        _shape(config),
+        "## Serving",
+        "Run a command in this folder, or put the folder's path or hub name in the place of `.`.",
+    ]
+    if thinking is not None:
+        parts.append(
+            f"It was trained with the chat template's `enable_thinking` set to `{thinking}`. "
+            "Fewer drafts are accepted in the other mode."
+        )
+    for reader, snippet in format.snippets(export).items():
+        parts += [f"### {reader}", _code(*snippet)]
+    parts.append(
+        "A weak drafter costs speed and raises no error, so measure the acceptance length on your "
+        "own prompts."
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def _shape(config: DrafterConfig) -> str:
+    layers = str(len(config.layer_types))
+    if sliding := config.layer_types.count(SLIDING):
+        layers += f", {sliding} of them with a window of {config.sliding_window} tokens"
+    rope = dict(config.rope_scaling).get("rope_type", "plain")
+    rows = {
+        "Layers": layers,
+        "Block size, with the anchor": config.block_size,
+        "Reads the output of the target's layers, from 0": list(config.target_layer_ids),
+        "Mask token": config.mask_token_id,
+        "RoPE": f"{rope}, theta {config.rope_theta:.10g}",
+    }
+    return "\n".join(
+        ["| Setting | Value |", "|---|---|", *(f"| {name} | {rows[name]} |" for name in rows)]
+    )
+
+
+def _code(language: str, text: str) -> str:
+    """With a fence that nothing in `text` can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,90 @@
+"""Writes a drafter's folder: at the end of training, or from another folder in any format."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._base.devices import dtype_name
+from .._base.errors import InputError, writing
+from .._base.files import added_folder, new_folder, write_json, write_text
+from .._base.tensor_files import HostTensor, write_safetensors
+from .._drafters.architectures import ARCHITECTURES
+from .._drafters.config import DrafterConfig
+from .._settings.decoding import DrafterSettings
+from .._target.info import TargetInfo
+from .card import model_card
+from .dflash import DFLASH_FORMAT
+from .format import Export, Format
+from .loading import choose_target, load_drafter
+
+
+def save_drafter(
+    folder: Path,
+    config: DrafterConfig,
+    weights: dict[str, Tensor],
+    target: str,
+    dtype: torch.dtype,
+    thinking: bool | None = None,
+) -> None:
+    """Write a drafter in z-lab's format, in the place of any earlier `folder`."""
+    config, weights = _with_rising_taps(config, weights)
+    export = Export(config, _class_name(config), dtype_name(dtype), target, thinking)
+    _write(folder, new_folder, DFLASH_FORMAT, export, weights)
+
+
+def convert(settings: DrafterSettings, out: Path, format: Format) -> None:
+    """Write a stored drafter to the new folder `out`."""
+    drafter, remembered, thinking = load_drafter(settings.drafter)
+    name = choose_target(settings.target, remembered, settings.drafter)
+    try:
+        info = TargetInfo(name, settings.trust_remote_code)
+    except InputError as error:
+        if settings.target:
+            raise
+        raise InputError(f"{error}. If the drafter's target has moved, give --target") from error
+    info.check_fits(drafter.config)
+    format.check_target(info)
+    config, weights = _with_rising_taps(drafter.config, drafter.state_dict())
+    dtype = functools.reduce(torch.promote_types, {weight.dtype for weight in weights.values()})
+    classes = info.stored_config.get("architectures") or []
+    export = Export(config, _class_name(config), dtype_name(dtype), info.name, thinking, classes)
+    _write(out, added_folder, format, export, weights)
+
+
+def _class_name(config: DrafterConfig) -> str:
+    return ARCHITECTURES[config.architecture].class_name
+
+
+def _with_rising_taps(
+    config: DrafterConfig, weights: dict[str, Tensor]
+) -> tuple[DrafterConfig, dict[str, Tensor]]:
+    """Sort the taps, and `fc` to match: vLLM and SGLang join them in the layers' order."""
+    taps = config.target_layer_ids
+    order = sorted(range(len(taps)), key=taps.__getitem__)
+    fusion = weights["fc.weight"].detach().unflatten(1, (len(taps), -1))[:, order].flatten(1)
+    config = dataclasses.replace(config, target_layer_ids=tuple(sorted(taps)))
+    return config, {**weights, "fc.weight": fusion}
+
+
+def _write(
+    folder: Path,
+    create: Callable[[Path], contextlib.AbstractContextManager[Path]],
+    format: Format,
+    export: Export,
+    weights: dict[str, Tensor],
+) -> None:
+    document, dtype = format.config(export), getattr(torch, export.dtype)
+    renamed = {format.tensor_names.get(name, name): weight for name, weight in weights.items()}
+    tensors = {
+        name: HostTensor(weight.shape, [weight.detach().to("cpu", dtype).flatten()])
+        for name, weight in sorted(renamed.items())
+    }
+    with writing(f"the drafter {folder}"), create(folder) as partial:
+        write_json(partial / "config.json", document)
+        write_safetensors(partial / "model.safetensors", tensors)
+        write_text(partial / "README.md", model_card(format, export))

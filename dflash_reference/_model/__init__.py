@@ -1,1 +1,0 @@
-"""The drafter and its loss: tensors only, no threads or files."""

@@ -1,0 +1,37 @@
+"""Compares stored settings and fingerprints with those of a run that resumes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .fields import flag
+
+_LABELS = {
+    "target_config": "the target's config",
+    "target_tokenizer": "the target's tokenizer",
+    "target_chat_template": "the target's chat template",
+    "target_weights": "the target's weights",
+    "data": "the data",
+    "init": "the drafter of --init",
+}
+
+
+def label(key: str) -> str:
+    """What messages call a fingerprint or a setting."""
+    return _LABELS.get(key) or flag(key)
+
+
+def differences(
+    stored: Mapping[str, Any], now: Mapping[str, Any], label: Callable[[str], str] = label
+) -> list[str]:
+    """Describe each value of `now` that differs. A key that was not stored counts as changed."""
+    return [
+        f"{label(key)} changed from {_shown(stored.get(key, 'unrecorded'))} to {_shown(value)}"
+        for key, value in now.items()
+        if key not in stored or stored[key] != value
+    ]
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items())
+    return value

@@ -1,0 +1,1 @@
+"""The frozen target: its config, weights, placement, kernels and hidden states."""

@@ -1,0 +1,43 @@
+"""Fingerprints of a target, which tell whether a run resumes with the same one."""
+
+import hashlib
+import json
+
+import torch
+
+from .info import TargetInfo
+from .model import Target
+
+_NOT_OF_THE_MODEL = {
+    "transformers_version",
+    "_commit_hash",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+}
+
+
+def fingerprint_files(info: TargetInfo) -> dict[str, str]:
+    """Hash the config, the vocabulary and the chat template. Not the name: a target may move."""
+    config = {
+        key: value for key, value in info.stored_config.items() if key not in _NOT_OF_THE_MODEL
+    }
+    return {
+        "target_config": _digest(config),
+        "target_tokenizer": _digest(info.tokenizer.get_vocab()),
+        "target_chat_template": _digest(info.tokenizer.chat_template),
+    }
+
+
+def fingerprint_weights(target: Target) -> dict[str, str]:
+    """Hash exact sums of the weights' bits in bfloat16, which no device or dtype changes."""
+    total = squares = 0
+    for weight in target.model.parameters():
+        for piece in weight.detach().flatten().split(2**22):
+            bits = piece.to(torch.bfloat16).view(torch.int16).long()
+            total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
+    return {"target_weights": _digest([total, squares])}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

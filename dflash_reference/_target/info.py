@@ -1,0 +1,171 @@
+"""What is known of a target before its weights are loaded."""
+
+import importlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from .._base.devices import gpus_among
+from .._base.errors import InputError, one_line
+from .._data.chat import ChatFormat
+from .._data.rows import Conversation
+from .._drafters.config import DrafterConfig
+from .kernels import FLA, Kernel, inspect_kernels
+
+_log = logging.getLogger(__name__)
+
+_CHECKED_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
+
+
+@contextmanager
+def loading_target(name: str) -> Iterator[None]:
+    """Turn a failure to load the target into one line."""
+    try:
+        yield
+    except Exception as error:  # transformers and tokenizers raise all kinds for a bad model
+        cause = one_line(error)
+        if "trust_remote_code" in str(error):
+            cause = "it comes with Python code. Read that, and allow it with --trust-remote-code"
+        raise InputError(f"cannot load the target {name}: {cause}") from error
+
+
+class TargetInfo:
+    """The target's configuration and tokenizer, without its weights."""
+
+    def __init__(
+        self, name: str | Path, trust_remote_code: bool = False, thinking: bool | None = None
+    ) -> None:
+        folder = Path(os.path.expanduser(name))
+        if not os.path.isdir(folder) and (folder.is_absolute() or str(name).startswith(".")):
+            raise InputError(f"the target folder {name} does not exist")
+        # Absolute, so that a drafter finds its target from any working directory.
+        self.name = str(folder.resolve() if os.path.isdir(folder) else name)
+        self._trusts_code = trust_remote_code
+        with loading_target(self.name):
+            whole = transformers.AutoConfig.from_pretrained(
+                self.name, trust_remote_code=trust_remote_code
+            )
+            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
+            remote = trust_remote_code and self.stored_config.get("auto_map", {}).get(
+                "AutoModelForCausalLM"
+            )
+            built_in = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if whole.is_encoder_decoder or not (remote or built_in):
+                raise ValueError(f"{whole.model_type} is not a causal language model")
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=trust_remote_code
+            )
+            # With no files to read, transformers makes up a tokenizer that drops all text.
+            if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+                raise ValueError("it has no tokenizer files")
+            if remote:
+                model_class: Any = get_class_from_dynamic_module(remote, self.name)
+            else:
+                model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
+        self.modeling = importlib.import_module(model_class.__module__)
+        self._model_type = None if remote else whole.model_type.removesuffix("_text")
+        self.config: Any = whole.get_text_config()
+        self.chat = ChatFormat(self.tokenizer, thinking)
+
+    @property
+    def position_limit(self) -> int | None:
+        """The length of a learned position table. Rotary positions have no hard limit."""
+        if getattr(self.config, "rope_parameters", None):
+            return None
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def longest_sample(self, max_length: int) -> int:
+        return min(max_length, self.position_limit or max_length)
+
+    def prompt_ids(self, conversation: Conversation, max_new_tokens: int) -> list[int]:
+        ids, limit = self.chat.prompt_ids(conversation), self.position_limit
+        if limit and len(ids) + max_new_tokens > limit:
+            raise InputError(
+                f"{conversation.source}: {len(ids)} prompt tokens and {max_new_tokens} new ones "
+                f"do not fit the target's {limit} positions"
+            )
+        return ids
+
+    def check_fits(self, drafter: DrafterConfig) -> None:
+        wanted = drafter.hidden_size, drafter.vocab_size, drafter.num_target_layers
+        found = self.config.hidden_size, self.config.vocab_size, self.config.num_hidden_layers
+        if wanted != found:
+            raise InputError(
+                f"the drafter needs width, vocabulary and depth {wanted}; {self.name} has {found}"
+            )
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether this is a kind of model whose source the faster paths were checked against."""
+        return self._model_type in _CHECKED_MODELS
+
+    def _kernels_on(self, devices: Iterable[torch.device]) -> list[Kernel]:
+        gpus = gpus_among(devices)
+        return inspect_kernels(self.modeling, gpus) if gpus else []
+
+    def can_pack(self, device: torch.device) -> bool:
+        """Whether several documents can share a row, and get what each would get alone."""
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        rope = (getattr(self.config, "rope_parameters", None) or {}).get("rope_type")
+        # These two kinds of RoPE follow the longest document.
+        if not self.is_checked or rope in ("dynamic", "longrope"):
+            return False
+        if "linear_attention" in kinds:  # the reference code carries state across documents
+            return {kernel.is_fast for kernel in self._kernels_on([device])} == {True}
+        return kinds <= {"full_attention"} and not getattr(self.config, "sliding_window", None)
+
+    @property
+    def has_static_cache(self) -> bool:
+        """Whether a step is the same work whatever the tokens, and attention its only state."""
+        is_dense = self._model_type in ("llama", "qwen2", "qwen3")
+        return is_dense and self.can_pack(torch.device("cpu"))
+
+    def check_kernels(self, devices: Sequence[torch.device], allow_slow: bool) -> None:
+        kernels = self._kernels_on(devices)
+        if slow := [kernel for kernel in kernels if not kernel.is_fast]:
+            causes = {f"{kernel.package} is {kernel.state} ({kernel.detail})": 0 for kernel in slow}
+            problem = (
+                f"the target's linear-attention layers would run on slow reference code, because "
+                f"{' and '.join(causes)}. Remedy: pip install --upgrade {FLA}, then check with "
+                "`dflash-reference doctor`"
+            )
+            if not allow_slow:
+                raise InputError(f"{problem}. --allow-slow-kernels goes on at about half the speed")
+            _log.warning("Going on, but %s.", problem)
+        elif replaced := [kernel for kernel in kernels if kernel.has_stand_in]:
+            _log.warning(
+                "%s is %s, so the convolution of %s runs in its place. "
+                "`dflash-reference doctor` shows how to build it.",
+                replaced[0].package,
+                replaced[0].state,
+                FLA,
+            )
+
+    def load_model(self, **options: Any) -> Any:
+        """Load the weights with transformers."""
+        # With use_kernels, builds from the hub would replace the kernels that were checked.
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            self.name,
+            output_loading_info=True,
+            trust_remote_code=self._trusts_code,
+            use_kernels=False,
+            **options,
+        )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
+        return model
+
+    def skeleton(self) -> Any:
+        """Build the target's modules, without their weights."""
+        trust = {"trust_remote_code": self._trusts_code}
+        config = transformers.AutoConfig.from_pretrained(self.name, **trust)
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, **trust)

@@ -1,0 +1,161 @@
+"""The target's forward pass for training: no logits, no layer past the last tap, no padding."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._concurrency.compiling import compile_copy
+from .._concurrency.streams import LaunchThrottle, SideStream
+from .model import Target
+
+_PACKED_ATTENTION = "within_documents"  # transformers looks for a kernel if a name has "flash"
+_FLA_CHUNK = 64
+_ROW_WISE = ("RMSNorm", "RMSNormGated", "MLP")  # endings of class names in the checked models
+
+Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+
+
+def make_fuser() -> Fuse:
+    """Compiles each class's `forward` once, for all layers and threads."""
+    return functools.cache(compile_copy)
+
+
+class _EarlyExit(Exception):
+    """Leaves the model once everything that is needed has been seen."""
+
+
+class TapReader:
+    """One thread's. It shares the target's weights, and hooks modules of its own."""
+
+    def __init__(
+        self, target: Target, taps: Sequence[int], with_final: bool, fuse: Fuse | None = None
+    ) -> None:
+        self._target, self._taps, self._with_final = target.shallow_copy(), taps, with_final
+        self.device, model = target.device, self._target.model
+        self._uploads, self._throttle = (
+            SideStream(self.device),
+            LaunchThrottle(self.device, lead=12),
+        )
+        self._seen: dict[int | None, Tensor] = {}  # by layer; None is the head's input
+        self.packs = target.layers is not None and target.info.can_pack(self.device)
+        if self.packs:
+            self._target.use_attention(_PACKED_ATTENTION, _attend_within_documents)
+        if fuse and target.info.is_checked:
+            for module in model.modules():
+                if type(module).__name__.endswith(_ROW_WISE):
+                    forward = functools.partial(fuse(type(module).forward), module)
+                    module.forward = functools.partial(_for_any_rows, forward)
+        if self._target.layers is None:
+            return
+        for index, layer in enumerate(self._target.layers):
+            layer.register_forward_hook(functools.partial(self._after_layer, index))
+        model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+
+    @property
+    def shortcoming(self) -> str | None:
+        """What makes this target slower than it could be."""
+        if self._target.layers is None:
+            return "its layers cannot be hooked, so it runs to its end every time"
+        if self.device.type == "cuda" and not self.packs:
+            return "it takes one sample at a time, which leaves a GPU idle on short ones"
+        return None
+
+    @torch.inference_mode()  # which also keeps out of a cache of fla's that threads would race for
+    def read(
+        self, documents: Sequence[npt.NDArray[np.int32]]
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """Each document's taps, [S, taps * hidden], and, if wanted, what the head would read."""
+        if len(documents) > 1 and not self.packs:
+            return [states for document in documents for states in self.read([document])]
+        lengths = list(map(len, documents))
+        inputs = {"input_ids": np.concatenate(documents).astype(np.int64)[None]}
+        arrays = {**inputs, **_boundaries(lengths)} if self.packs else inputs
+        tensors = {name: self._uploads.upload([torch.from_numpy(arrays[name])]) for name in arrays}
+        self._uploads.join()
+        if self._target.layers is None:
+            taps, final = self._target.hidden_states(tensors["input_ids"][0], self._taps)
+            return [(taps, final if self._with_final else None)]
+
+        with contextlib.suppress(_EarlyExit):
+            packing = {"document_lengths": lengths} if self.packs else {}
+            self._target.model(**tensors, **packing, use_cache=False)
+        taps = torch.cat([self._seen.pop(tap) for tap in self._taps], dim=-1)
+        finals = self._seen.pop(None).split(lengths) if self._with_final else [None] * len(lengths)
+        return list(zip(taps.split(lengths), finals, strict=True))
+
+    def _after_layer(self, index: int, _layer: object, _inputs: object, output: Any) -> None:
+        if index in self._taps:
+            self._seen[index] = (output[0] if isinstance(output, tuple) else output)[0]
+        if index == max(self._taps) and not self._with_final:
+            raise _EarlyExit
+        self._throttle.wait()
+
+    def _before_head(self, _head: object, inputs: tuple[Tensor, ...]) -> NoReturn:
+        self._seen[None] = inputs[0][0]
+        raise _EarlyExit
+
+
+def _boundaries(lengths: list[int]) -> dict[str, npt.NDArray[Any]]:
+    """Where the documents of one row start, as each kernel wants to be told."""
+    chunks = [-(-length // _FLA_CHUNK) for length in lengths]
+    return {
+        "position_ids": np.concatenate(list(map(np.arange, lengths)))[None],
+        "cu_seq_lens_q": np.cumsum([0, *lengths], dtype=np.int32),
+        "seq_idx": np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None],
+        # fla would work this out in every layer, by reading the device.
+        "chunk_indices": np.array(
+            [(index, chunk) for index, count in enumerate(chunks) for chunk in range(count)],
+            dtype=np.int32,
+        ),
+    }
+
+
+def _attend_within_documents(
+    _module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    scaling: float,
+    cu_seq_lens_q: Tensor,
+    document_lengths: list[int],
+    **_others: object,
+) -> tuple[Tensor, None]:
+    """Causal attention, from [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
+    if query.is_cuda and query.dtype == torch.bfloat16 and _has_flash_attention(query.device):
+        rows, longest = (
+            (each[0].transpose(0, 1) for each in (query, key, value)),
+            max(document_lengths),
+        )
+        output = torch.ops.aten._flash_attention_forward(
+            *rows, cu_seq_lens_q, cu_seq_lens_q, longest, longest, 0.0, True, False, scale=scaling
+        )
+        return output[0][None], None
+    documents = zip(*(each.split(document_lengths, 2) for each in (query, key, value)), strict=True)
+    outputs = [
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        for q, k, v in documents
+    ]
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1), None
+
+
+@functools.cache
+def _has_flash_attention(device: torch.device) -> bool:
+    built = torch.backends.cuda.is_flash_attention_available()
+    return built and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _for_any_rows(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """One graph for all lengths, so that nothing is padded."""
+    rows = [tensor.flatten(0, -2) for tensor in inputs]
+    for tensor in rows:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return forward(*rows).view(inputs[0].shape)

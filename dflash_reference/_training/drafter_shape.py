@@ -1,0 +1,92 @@
+"""Chooses the shape of a new drafter, to fit its target."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from .._base.errors import InputError
+from .._data.token_store import TokenStore
+from .._drafters.config import FULL, SLIDING, DrafterConfig
+from .._settings.recipes import Recipe
+from .._settings.training import TrainConfig
+from .._target.info import TargetInfo
+
+_log = logging.getLogger(__name__)
+
+
+def drafter_config(
+    config: TrainConfig, recipe: Recipe, target: TargetInfo, samples: TokenStore
+) -> DrafterConfig:
+    """Only listed values come from the target: its partial or scaled RoPE must not."""
+    source, depth = target.config, target.config.num_hidden_layers
+    taps = tuple(config.taps or spread_taps(depth, recipe.taps))
+    if not all(0 <= tap < depth - 1 for tap in taps):
+        raise InputError(
+            f"--taps must be from 0 to {depth - 2}: the target has {depth} layers, and the last "
+            "one's output is not available before its norm"
+        )
+    layers = config.layers or min(recipe.layers, max(depth // 4, 1))
+    sliding = layers - 1 if config.sliding_window else 0
+    block_size = config.block_size or recipe.block_size
+    if sliding and config.sliding_window < block_size:
+        raise InputError(f"--sliding-window must be 0, or at least the block size, {block_size}")
+    heads, key_heads, head_dim = attention_shape(source)
+    width = getattr(source, "intermediate_size", None)
+    rope = getattr(source, "rope_parameters", None) or {}
+    return DrafterConfig(
+        hidden_size=source.hidden_size,
+        vocab_size=source.vocab_size,
+        intermediate_size=width if isinstance(width, int) else 3 * source.hidden_size,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        head_dim=head_dim,
+        layer_types=(SLIDING,) * sliding + (FULL,) * (layers - sliding),
+        sliding_window=config.sliding_window if sliding else None,
+        block_size=block_size,
+        mask_token_id=_mask_token(config.mask_token_id, target, samples),
+        target_layer_ids=taps,
+        num_target_layers=depth,
+        rope_theta=float(rope.get("rope_theta", 1e6)),
+        max_position_embeddings=getattr(source, "max_position_embeddings", None) or 32768,
+    )
+
+
+def spread_taps(depth: int, count: int) -> list[int]:
+    """Evenly from layer 1 to the third from last, as z-lab does; fewer in a shallow target."""
+    if depth < 5:
+        return list(range(max(depth - 1, 1)))[-count:]
+    return sorted({round(1 + index * (depth - 4) / (count - 1)) for index in range(count)})
+
+
+def attention_shape(source: Any) -> tuple[int, int, int]:
+    """Query heads, key heads and head size: the target's, if that size suits flex_attention."""
+    heads = getattr(source, "num_attention_heads", None)
+    head_dim = heads and (getattr(source, "head_dim", None) or source.hidden_size // heads)
+    if heads and head_dim in (16, 32, 64, 128):
+        return heads, getattr(source, "num_key_value_heads", None) or heads, head_dim
+    head_dim = 128 if source.hidden_size >= 512 else 16
+    heads = 2 ** (max(source.hidden_size // head_dim, 1).bit_length() - 1)
+    return heads, max(heads // 4, 1), head_dim
+
+
+def _mask_token(chosen: int | None, target: TargetInfo, samples: TokenStore) -> int:
+    """An existing embedding row that text never uses."""
+    tokenizer, rows = target.tokenizer, target.config.vocab_size
+    if chosen is not None:
+        if chosen >= rows:
+            raise InputError(f"--mask-token-id must be below the target's vocabulary size, {rows}")
+        return chosen
+    used = samples.used_tokens
+    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+    for token in (tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)):
+        if token is not None and token < rows and not used[token] and token not in roles:
+            return int(token)
+    token = int(np.flatnonzero(used == used.min())[-1])
+    _log.warning(
+        "The target has no spare token, so ordinary token %d fills the masked slots. If text may "
+        "contain it, choose another with --mask-token-id.",
+        token,
+    )
+    return token

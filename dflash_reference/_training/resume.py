@@ -1,0 +1,114 @@
+"""What makes a run the same run, when it resumes or spans processes."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._base.errors import InputError
+from .._data.counts import Counts
+from .._drafters.config import DrafterConfig
+from .._settings.changes import differences
+from .._settings.config_file import read_config_file, stored_settings
+from .._settings.fields import flag, plain
+from .._settings.training import TrainConfig, overruled_by
+from .checkpoints import Record
+
+_log = logging.getLogger(__name__)
+
+# Settings that decide what is learned. Threads, devices, precision and memory are free to change.
+_SHAPE = ("layers", "taps", "block_size", "sliding_window", "mask_token_id")
+_RECIPE = (
+    "seed",
+    "batch_size",
+    "max_length",
+    "anchors",
+    "position_weights",
+    "loss_decay",
+    "labels",
+    "vocabulary",
+    "thinking",
+)
+_SCHEDULE = ("steps", "epochs", "learning_rate")  # changed on purpose, to extend or rescue a run
+_SAVING = ("save_every", "keep_checkpoints")  # a default must not delete what the run has kept
+
+
+def lasting_settings(config: TrainConfig) -> dict[str, Any]:
+    return {
+        name: plain(getattr(config, name)) for name in (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
+    }
+
+
+def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
+    return {name: plain(value) for name, value in vars(config).items()}
+
+
+def inherit(config: TrainConfig, record: Record) -> TrainConfig:
+    """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
+    lasting = lasting_settings(config)
+    given = {name: value for name, value in lasting.items() if value is not None}
+    kept = record.settings | overruled_by(given)
+    unset: dict[str, Any] = {name: kept.get(name) for name in lasting.keys() - given.keys()}
+    return dataclasses.replace(config, **unset)
+
+
+def fingerprint_data(counts: Counts) -> dict[str, Any]:
+    digest = counts.digest.hexdigest()[:16]
+    return {"data": {"rows": counts.used, "samples": counts.samples, "digest": digest}}
+
+
+def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
+    now = lasting_settings(config)
+
+    def changed(names: tuple[str, ...]) -> list[str]:
+        return differences(record.settings, {name: now[name] for name in names})
+
+    _refuse_shape(changed(_SHAPE))
+    _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)
+    if changes := changed(_SCHEDULE):
+        _log.warning("The learning rate follows a new schedule from here: %s.", "; ".join(changes))
+
+
+def report_other_changes(stored: Path, config: TrainConfig) -> None:
+    """Such as a flag that was forgotten."""
+    with contextlib.suppress(InputError):
+        defaults = TrainConfig(target=config.target, data=config.data, out=config.out)
+        then, now = stored_settings(defaults) | read_config_file(stored), stored_settings(config)
+        names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
+        pair = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
+        if changes := differences(next(pair), next(pair), flag):
+            _log.warning("Since the last start, %s.", "; ".join(changes))
+
+
+def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
+    _refuse(differences(record.inputs, inputs), config)
+
+
+def check_drafter(record: Record, drafter: Mapping[str, Any]) -> None:
+    _refuse_shape(differences(record.drafter, drafter, str))
+
+
+def check_processes_agree(each: list[dict[str, Any]]) -> None:
+    for rank, own in enumerate(each):
+        if names := [name for name in own if own[name] != each[0][name]]:
+            raise InputError(f"processes 0 and {rank} differ in {', '.join(names)}")
+
+
+def _refuse_shape(changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"cannot resume with another shape of drafter: {'; '.join(changes)}. Restore that, or "
+            "choose another --out"
+        )
+
+
+def _refuse(changes: list[str], config: TrainConfig) -> None:
+    if changes and not config.accept_changes:
+        raise InputError(
+            f"cannot resume: {'; '.join(changes)}. Restore that, choose another --out, or go on "
+            "with --accept-changes"
+        )
+    if changes:
+        _log.warning("Going on, although %s.", "; ".join(changes))

@@ -1,0 +1,264 @@
+"""One start of a run: set up or resume, train, and leave the folder in order however it ends."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._base.devices import has_own_gpus
+from .._base.errors import InputError, one_line
+from .._base.metrics import Decoded, StepMetrics
+from .._concurrency.compiling import require_patches
+from .._concurrency.processes import PeerLost, Processes
+from .._concurrency.signals import Signals
+from .._concurrency.watchdog import Stalled, Watchdog
+from .._data.sources import Source
+from .._formats.saving import save_drafter
+from .._settings.config_file import write_config_file
+from .._settings.training import TrainConfig
+from .._target.fingerprint import fingerprint_files, fingerprint_weights
+from .._target.info import TargetInfo
+from . import resume
+from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
+from .folder import RunFolder
+from .logs import Logs, uses_tensorboard
+from .pipeline import Pipeline, load_targets
+from .plan import choose_hardware, make_plan
+from .remedies import remedy_for
+from .sources import OpenSources
+from .tokens import tokenize_to_store
+from .validation import Validator, training_prompts, validation_prompts
+from .warm_start import continued_shape, origin_of
+
+_log = logging.getLogger(__name__)
+
+
+class TrainingRun:
+    """Every process trains. The leader alone validates, logs and saves: all hold the same state."""
+
+    def __init__(
+        self, config: TrainConfig, processes: Processes, open_sources: OpenSources
+    ) -> None:
+        self._config, self._processes, self._open_sources = config, processes, open_sources
+        self._is_leader = processes.launch.is_leader
+        self.folder = RunFolder(config.out)
+        self._checkpoints = Checkpoints(self.folder.checkpoints)
+        self._validator: Validator | None = None
+        self._logs: Logs | None = None
+
+    def train(
+        self, data: Source, held_out: Source | None, on_step: Callable[[StepMetrics], None] | None
+    ) -> None:
+        try:
+            self._set_up(data, held_out)
+            if self._is_leader:
+                self._open_folder()
+            self._train(on_step)
+        except BaseException as error:
+            self._explain(error)
+            raise
+        finally:
+            if self._logs:
+                self._logs.close()
+
+    def _set_up(self, data: Source, held_out: Source | None) -> None:
+        """Checks come in the order of their cost, and none of them changes the folder."""
+        config, processes = self._config, self._processes
+        tensorboard = self._is_leader and uses_tensorboard(config.tensorboard)
+        record = processes.gather(self._find_checkpoint() if self._is_leader else None)[0]
+        if record:
+            config = resume.inherit(config, record)
+        origin = origin_of(config, record)
+        config = origin.config
+        info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
+        inputs = fingerprint_files(info) | origin.inputs
+        if record:
+            resume.check_settings(record, config, inputs)
+
+        scratch = self.folder.path if self.folder.path.is_dir() else None
+        step = record.step if record else 0
+        continued = origin.shape and continued_shape(origin.shape, config, info)
+        hardware = choose_hardware(config, info, processes.launch, is_resumed=step > 0)
+        samples = tokenize_to_store(data, info, hardware.max_length, scratch)
+        self.plan = plan = make_plan(config, info, hardware, samples, step, continued)
+        on_gpu = plan.drafter_devices[0].type == "cuda"
+        if plan.compile_layers or on_gpu:  # where flex_attention is compiled either way
+            require_patches(on_gpu=on_gpu, cuda_graphs=config.cuda_graphs)
+        self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
+        drafter = resume.drafter_shape(plan.drafter)
+        rows = resume.fingerprint_data(samples.counts)
+        if record:
+            resume.check_inputs(record, config, rows)
+            resume.check_drafter(record, drafter)
+        self.held_out = validation_prompts(plan, held_out) if held_out else []
+        _log.info("%s", plan.describe())
+
+        targets = load_targets(plan)
+        self._target = targets[plan.target_devices[0]]
+        weights = fingerprint_weights(self._target)
+        if record:
+            resume.check_inputs(record, config, weights)
+        inputs, settings = inputs | rows | weights, resume.lasting_settings(self._resolved)
+        resume.check_processes_agree(processes.gather(settings | inputs))
+        self._start = Record(
+            step, record.elapsed_seconds if record else 0.0, settings, inputs, drafter
+        )
+
+        processes.use_nccl(plan.drafter_devices[0].type == "cuda" and has_own_gpus())
+        state = self._load_state() if record else None
+        sources, frozen = self._open_sources(plan, targets), self._target.embed_and_head
+        self._pipeline = Pipeline(plan, sources, frozen, state, processes, origin.weights)
+        if self.held_out and plan.schedule.steps:
+            _log.info("The target answers %d validation prompts", len(self.held_out))
+            self._validator = self._make_validator(self.held_out)
+        processes.gather(None)  # so that no watchdog runs while another process is still loading
+
+    def _make_validator(self, prompts: list[list[int]]) -> Validator:
+        return Validator(self.plan, self._target, prompts, self._pipeline.embed_and_head())
+
+    def _find_checkpoint(self) -> Record | None:
+        if not self._config.resume:
+            return None
+        if record := self._checkpoints.find_newest_whole():
+            _log.info("Resuming after step %d, from %s", record.step, self._checkpoints.last_good)
+        elif self.folder.drafter.exists() and self.folder.has_metrics:
+            raise InputError(
+                f"{self.folder.path} holds a finished run, and no whole checkpoint to continue it "
+                "from: choose another --out"
+            )
+        else:
+            _log.warning(
+                "%s has no whole checkpoint, so the run starts at step 1.", self.folder.path
+            )
+        return record
+
+    def _load_state(self) -> dict[str, Tensor]:
+        """The leader sends it, so that the machines need no disk in common."""
+        state = self._checkpoints.load_state() if self._is_leader else {}
+        shapes = self._processes.gather({name: tensor.shape for name, tensor in state.items()})[0]
+        state = state or {name: torch.empty(shape) for name, shape in shapes.items()}
+        for name in shapes:
+            self._processes.copy_from_leader(state[name])
+        return state
+
+    def _open_folder(self) -> None:
+        self._checkpoints.tidy(self.folder.metrics)
+        if self._start.step:
+            resume.report_other_changes(self.folder.config, self._resolved)
+        write_config_file(self.folder.config, self._resolved)
+        self._logs = Logs(self.folder, self._start.step, bool(self._resolved.tensorboard))
+
+    def _train(self, on_step: Callable[[StepMetrics], None] | None) -> None:
+        config = self._resolved
+        self._logged = self._start
+        self._checkpointer = Checkpointer(self._checkpoints, config, self._start.step)
+        watchdog = Watchdog(config.stall_seconds)
+        signals = Signals(watchdog.heartbeat)
+
+        def after_step(metrics: StepMetrics) -> None:
+            length = self._validate(metrics.step)
+            metrics = self._log_step(dataclasses.replace(metrics, acceptance_length=length))
+            self._checkpointer.check()
+            if self._checkpointer.is_due(metrics.step):
+                self._save()
+            if on_step:
+                with watchdog.paused():
+                    on_step(metrics)
+
+        with signals.caught():
+            with watchdog:
+                self._export(self._take_steps(after_step, signals))
+            with contextlib.suppress(PeerLost):  # the work is done
+                self._processes.finish()
+
+    def _take_steps(
+        self, after_step: Callable[[StepMetrics], None], signals: Signals
+    ) -> dict[str, Tensor]:
+        try:
+            if self._logs and self._logs.lacks_acceptance:  # the last start stopped before it
+                self._logs.add_acceptance(self._validate(self._start.step))
+            trace = self.folder.trace if self._config.profile and self._is_leader else None
+            weights = self._pipeline.run(after_step, trace)
+        except BaseException as error:
+            signals.stop_raising()
+            is_disk_stuck = isinstance(error, Stalled) and THREAD_NAME in error.threads
+            if signals.is_urgent or is_disk_stuck:
+                self._checkpointer.abandon()
+            else:
+                self._rescue(error)
+            raise
+        signals.stop_raising()
+        self._save_last()
+        return weights
+
+    def _export(self, weights: dict[str, Tensor]) -> None:
+        if self._is_leader:
+            plan = self.plan
+            if plan.steps and self.folder.drafter.exists():  # its report would be taken for ours
+                with contextlib.suppress(OSError):
+                    self.folder.report.unlink()
+            target, thinking = plan.target.name, plan.config.thinking
+            save_drafter(
+                self.folder.drafter, plan.drafter, weights, target, plan.drafter_dtype, thinking
+            )
+
+    def decode(self) -> Decoded:
+        """Measure the final drafter on the held-out prompts, or else on a few training prompts."""
+        prompts = self.held_out or training_prompts(self.plan)
+        about = "held-out prompts" if self.held_out else "prompts from the training data"
+        validator = self._validator or self._make_validator(prompts)
+        return validator.decode(self._pipeline.optimizer.master_weights, about)
+
+    def _validate(self, step: int) -> float | None:
+        if not (self._validator and self._validator.is_due(step)):
+            return None
+        length = self._validator.acceptance_length(self._pipeline.optimizer.master_weights)
+        _log.info("Step %d: acceptance length %.2f on held-out prompts", step, length)
+        return length
+
+    def _log_step(self, metrics: StepMetrics) -> StepMetrics:
+        elapsed = self._start.elapsed_seconds + metrics.elapsed_seconds
+        metrics = dataclasses.replace(metrics, elapsed_seconds=elapsed)
+        if self._logs:
+            self._logs.add(metrics)
+        self._logged = dataclasses.replace(self._start, step=metrics.step, elapsed_seconds=elapsed)
+        return metrics
+
+    def _save(self) -> None:
+        if self._logs:
+            self._logs.sync()
+            self._checkpointer.start(self._logged, self._pipeline.optimizer.snapshot)
+
+    def _save_last(self) -> None:
+        self._checkpointer.finish()
+        if self._checkpointer.saved_step < self._logged.step == self._pipeline.optimizer.whole_step:
+            if self._is_leader:
+                _log.info("Saving step %d", self._logged.step)
+            self._save()
+            self._checkpointer.finish()
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save the last finished step, unless the fault has touched the weights."""
+        try:
+            self._checkpointer.finish()
+            latest = self._pipeline.latest_metrics()
+            if latest and latest.step > self._logged.step:
+                self._log_step(latest)
+            self._save_last()
+        except Exception as second:
+            error.add_note(f"The last step could not be saved: {one_line(second)}")
+
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, InputError):
+            return
+        if remedy := remedy_for(error):
+            error.add_note(remedy)
+        if folder := self._checkpoints.last_good:
+            error.add_note(f"The last good checkpoint is {folder}: continue with --resume.")
+        elif self._is_leader:
+            error.add_note("There is no checkpoint yet: --resume starts the run again.")
+        else:
+            error.add_note("Process 0 names the last good checkpoint.")
