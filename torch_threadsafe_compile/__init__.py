@@ -42,7 +42,12 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bo
     `skip` names patches to leave out. `allow_untested` applies patches without their check to a
     torch whose code we have not tested. Both hold for everyone while this call is in force.
     `TORCH_THREADSAFE_COMPILE_SKIP=name,name` and `TORCH_THREADSAFE_COMPILE_ALLOW_UNTESTED=1` in
-    the environment add to them.
+    the environment add to them. On is 1, true, yes or on; off is empty, 0, false, no or off. Any
+    other value is an error, from this call or from `import torch`.
+
+    A patch that is applied already stays despite `skip` while other threads run, with a warning.
+    A trace that is already running ends cleanly, but is not isolated. Some patches need torch's
+    .py files or C++ headers.
     """
     _REGISTRY.add_user(_REGISTRY.checked_options(strict, skip, allow_untested), _caller())
 
@@ -50,7 +55,8 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), allow_untested: bo
 def disable() -> None:
     """Take back the calling package's latest `enable()`, or the latest if it has never made one.
 
-    The last removes the patches, once no trace or compile runs.
+    Calls from the same module and thread go first. The last removes our patches and nobody else's,
+    once no trace or compile runs.
     """
     _REGISTRY.take_back(_caller())
 
@@ -71,10 +77,24 @@ def enabled(
 
 
 def status() -> dict[str, PatchStatus]:
-    """Return each patch's state and the reason for it, by name, as plain dicts."""
+    """Return each patch's state and the reason for it, by name, as plain dicts.
+
+    A patch that needs another is left out with it, and takes its state. Nothing remains of one that
+    is `unsupported`. Each of those gives a warning, and the `untested` ones share one.
+    """
     return _REGISTRY.status()
 
 
 def stats() -> Stats:
-    """Return this process's waits for locks, restarted compiles and collisions, as plain data."""
+    """Return this process's waits for locks, restarted compiles and collisions, as plain data.
+
+    `Stats` has the fields. Waits that are under way count too. Past 1,000 rows of a kind, new names
+    are counted as "(others)". The logger gives waits of a second or more at INFO, and restarts at
+    DEBUG. A wait of 30 s logs the holder's stack: at INFO beside a trace or compile that makes
+    progress and is under 5 minutes old, and otherwise as a warning.
+
+    In a profile, a wait is named "torch_threadsafe_compile: waiting for the lock for ...". Other
+    threads' waits show only with
+    `experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)`.
+    """
     return _snapshot()

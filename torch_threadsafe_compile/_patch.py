@@ -3,6 +3,12 @@
 A patch names one module and plans its edits once that module is imported. Planning only looks:
 it raises `NotNeeded` or `Unsupported`, or returns edits. If one fails, the others are undone.
 Nothing here or in a patch may import torch, since patches are planned inside import hooks.
+
+- Detect features by names, bytecode or headers, never by the version.
+- Another package may have wrapped a function, so get its code or signature from `own_function`, and
+  its caller from `callers_of`.
+- Pass any function that compiled code can reach to `hide_from_dynamo`.
+- Open the patch's file with the shared state, the symptom and the releases.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Try the patches whose torch code we do not know, in another process, once for each torch."""
+"""Try the patches whose torch code we do not know, in another process, once for each torch.
+
+The GPUs are hidden from it. Processes that start together each run the check.
+"""
 
 import contextlib
 import functools

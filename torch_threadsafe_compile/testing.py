@@ -40,7 +40,20 @@ def check_threads(request: pytest.FixtureRequest) -> Iterator[CheckThreads]:
     threads from a cold compile cache. Return the serial result. Raise `AssertionError` if a thread
     raises, returns something else, falls back to eager, or is not done after `timeout` seconds.
 
-    This empties Dynamo's cache. It turns the library neither on nor off.
+    An error in the serial runs is raised as it is, and they have no timeout. If a thread is still
+    stuck when the test ends, pytest stops, since it may hold locks that later tests need. Graphs
+    that run in threads which `function` starts are not counted. Give it keywords with
+    `functools.partial`.
+
+    A result may be any nest of tensors, arrays, mappings, sequences, dataclasses, plain objects and
+    values that `==` compares, such as a transformers `ModelOutput` with its cache. It is copied as
+    the call returns. An object without `==` is compared by its Python attributes, so return the
+    contents of one that keeps them in C. Python floats get float32's tolerances, integers are
+    exact, and NaN equals NaN.
+
+    This empties Dynamo's cache, but not Inductor's on disk: to lower each graph anew, set
+    TORCHINDUCTOR_FX_GRAPH_CACHE=0 and TORCHINDUCTOR_AUTOGRAD_CACHE=0. It turns the library neither
+    on nor off. The fixture's type is `torch_threadsafe_compile.testing.CheckThreads`.
     """
     from ._proof.user_code.check import Check
     from ._proof.user_code.settings import Settings, check_callable

@@ -3,7 +3,8 @@
     python benchmarks/usual_fixes               # what each fix does in each situation
     python benchmarks/usual_fixes --attention   # per-block SDPA's cost, on a GPU if there is one
 
-docs/usual-fixes.md explains the rows and columns.
+docs/library/measurements.md explains the rows and columns. Each cell has a process of its own.
+"Waits" means until the other thread's compile or trace ends.
 """
 
 import argparse

@@ -292,7 +292,7 @@ def test_torch_works_with_any_one_patch_left_out():
 
 
 def test_the_docs_list_every_patch():
-    page = (ROOT / "docs/library.md").read_text()
+    page = (ROOT / "docs/library/patches.md").read_text()
     assert [patch.name for patch in PATCHES if f"`{patch.name}`" not in page] == []
 
 

@@ -23,7 +23,8 @@ def test_the_docs_table_agrees_with_a_run(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [FOLDER.name, *flags.split()])
     runpy.run_path(str(FOLDER), run_name="__main__")
     found = cells_of_first_table(capsys.readouterr().out)
-    documented = cells_of_first_table((ROOT / "docs" / "usual-fixes.md").read_text("utf-8"))
+    page = (ROOT / "docs/library/measurements.md").read_text("utf-8")
+    documented = cells_of_first_table(page.partition("## The usual fixes")[2])
     assert len(found) == 6
     assert found.items() <= documented.items()
 

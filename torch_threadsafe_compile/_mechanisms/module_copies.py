@@ -3,6 +3,9 @@
 A copy has its own attributes, parameter dicts and forward hooks, and so do its submodules. Methods,
 closures and containers that the modules hold are bound to the copies. Where code still reaches an
 original, as through a global or a helper object, the methods of `nn.Module` turn to `stand_in`.
+So it gives the swapped weights as attributes, and from `parameters`, `buffers` and `state_dict`.
+A forward hook gets the original as its `module`, unless it is bound to the model or reads
+`_parameters`.
 """
 
 import collections

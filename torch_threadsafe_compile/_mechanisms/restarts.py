@@ -1,6 +1,7 @@
 """The one loop that compiles a frame again if another thread changed something under the compile.
 
 Patches say what to look for by adding to `watchers`. The `restarts` patch installs the loop.
+A backend that itself changes a traced value counts as another thread, if any other exists.
 """
 
 import contextlib

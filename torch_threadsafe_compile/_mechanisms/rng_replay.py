@@ -2,6 +2,7 @@
 
 The state alone is not enough for that. While a state that a task has read lives, a log keeps the
 generator's state at each of the task's steps that did not follow on from its last one.
+There is a warning if others interrupt one checkpointed segment 10,000 times.
 """
 
 import weakref

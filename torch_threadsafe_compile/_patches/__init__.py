@@ -1,4 +1,14 @@
-"""The table of patches: one file for each piece of shared state."""
+"""The table of patches: one file for each piece of shared state.
+
+Outside torch, they change:
+
+- `threading`: `Thread.start`, `Thread._delete` and `_register_atexit`.
+- Pools: `submit` of both executors, and the methods that submit to a `multiprocessing` thread pool.
+- `importlib`: `_bootstrap._find_and_load`. The registry also adds a finder to `sys.meta_path`.
+- `math`, `random`, `max` and `min`: during a trace, export or compile, for that thread alone.
+- Triton: `Autotuner`'s `run`, `prune_configs` and per-call attributes.
+- transformers and accelerate: the functions that `hugging_face.py` names.
+"""
 
 from . import (
     after_main,

@@ -37,7 +37,8 @@ def _plan_module_types(symbolic_convert: ModuleType) -> list[Edit]:
 
 
 PATCHES = (
-    # A module with per-thread globals has a type of its own, and importing from it breaks a graph.
+    # A module with per-thread globals has a type of its own, and importing from it breaks a graph
+    # (to torch 2.11).
     Patch("module_types", "torch._dynamo.symbolic_convert", _plan_module_types),
     # A compile lifts the current trace's patches, which must be its own thread's.
     _patch("fx_current_patcher", "torch.fx._symbolic_trace", CURRENT_PATCHER=None),
@@ -48,7 +49,7 @@ PATCHES = (
         _use_lazy_graph_module_flag=False,
         _force_skip_lazy_graph_module_flag=False,
     ),
-    # Overlapping calls of compiled modules leave it true, which turns `ModTracker` off.
+    # Overlapping calls of compiled modules leave it true, which turns `ModTracker` off (from 2.10).
     Patch("optimized_module_flag", "torch._dynamo.eval_frame", _plan_optimized_module_flag),
     # One thread's `error_on_graph_break(True)` makes graph breaks an error in all.
     Patch("graph_break_flag", "torch._dynamo.utils", _plan_graph_break_flag),

@@ -2,6 +2,7 @@
 
 Other threads run eagerly, or skip their guards and compute wrong values. A stance that is entered,
 or used as a decorator, now holds for its thread alone. A plain call still holds for all.
+So does a stance that is stored in a variable, until it is entered.
 """
 
 import dataclasses

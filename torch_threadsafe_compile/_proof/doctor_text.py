@@ -86,7 +86,10 @@ def _conclusion(findings: Mapping[str, Any]) -> Iterator[str]:
         if state in states:
             yield textwrap.fill(remedy, _WIDTH)
     if library and not states & _REMEDIES.keys():
-        yield "Every patch is in force. docs/doctor.md says what to do about a fault that remains."
+        yield (
+            "Every patch is in force. docs/library/testing.md says what to do about a fault that "
+            "remains."
+        )
     reasons = collections.Counter(findings["left_out"].values())
     yield "Left out: " + ", ".join(f"{count} ({reason})" for reason, count in reasons.items()) + "."
     yield "For all that can run here: pytest --pyargs torch_threadsafe_compile.stress"

@@ -3,6 +3,9 @@
 A race is a function that fixes an order of threads with events, and then asserts that each got what
 it would get alone. It runs in a process of its own, so it need not clean up. It imports torch's
 internals in its body, so that a release which lacks one breaks that race alone.
+
+`support.py` has work that can pause, and ways to overlap it. Pass `**ON_A_GPU` to `race` if it
+needs one, and `slow=True` if it takes more than a second or two.
 """
 
 import importlib

@@ -1,4 +1,12 @@
-"""The runs of one check, in order."""
+"""The runs of one check, in order.
+
+1. Serially, in the test's thread: twice from a cold compile cache, then warm.
+2. Alone in another thread. This is repeated after each later run, to find lasting damage.
+3. Beside a thread that is parked in `symbolic_trace`, `make_fx`, an export and a compile in turn.
+   That thread goes on if the call has to wait for it, and its result is checked too.
+4. In several threads behind a barrier: from a cold cache, then warm.
+5. A module call and the works of step 3, each alone, to find harm to later tests.
+"""
 
 import concurrent.futures
 import contextlib

@@ -83,5 +83,5 @@ def _about_the_library() -> str:
         return f"{start} on, without these patches: {', '.join(left_out)}. status() says why."
     return (
         f"{start} on. Look for state that your own code shares between calls, and under "
-        '"What stays shared" in docs/library.md.'
+        '"What stays shared" in docs/library/usage.md.'
     )
