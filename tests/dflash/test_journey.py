@@ -1,4 +1,4 @@
-"""The steps of docs/serving.md, one after another."""
+"""The steps of docs/trainer/guide.md, one after another."""
 
 import pytest
 

@@ -1,6 +1,9 @@
 """Mistakes that leave the output right and lower the acceptance length.
 
-docs/formats.md lists them all, with the tests that other files hold.
+The target verifies every token, so none of them raises an error. Other files cover more: taps off
+by one and the wrong embedding or head (test_target.py), shifted labels (test_packing.py),
+checkpointing that cuts `fc` from the graph (test_step.py), a padding block that gives NaN
+(test_masks.py), and trusting training accuracy (test_watching.py).
 """
 
 import json
