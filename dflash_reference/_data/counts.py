@@ -1,9 +1,8 @@
-"""What became of every row."""
+"""Count the rows that were used, cut, changed or skipped, and why."""
 
 import collections
 import hashlib
-import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .._errors import InputError
@@ -12,7 +11,7 @@ _MOST_COLUMNS = 20
 
 
 class BadRow(InputError):
-    """One row cannot be used. Rows are counted by `reason`, so it holds none of their text."""
+    """The error for one unusable row. Rows are counted by `reason`, so it quotes no data."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
@@ -21,7 +20,7 @@ class BadRow(InputError):
 
 @dataclass
 class Tally:
-    """Rows by reason, and the place of the first with each."""
+    """Counts of rows by reason, with the place of the first row for each."""
 
     rows: collections.Counter[str] = field(default_factory=collections.Counter)
     first: dict[str, str] = field(default_factory=dict)
@@ -38,11 +37,10 @@ class Tally:
 
 
 class Counts:
-    """Each row that is read ends up used or skipped. A used row may also be cut, or changed."""
+    """The counts of one pass. Each row is used or skipped; a used one may be cut or changed."""
 
     def __init__(self, skip_malformed: bool | None = None) -> None:
-        """None: the command has no flag for that."""
-        self._skip_malformed = skip_malformed
+        self._skip_malformed = skip_malformed  # None if the command has no such flag
         self.read = self.used = self.samples = self.tokens = self.supervised_tokens = 0
         self.cut, self.changed, self.skipped = Tally(), Tally(), Tally()
         self.unused_columns: set[str] = set()
@@ -50,18 +48,14 @@ class Counts:
         self.digest = hashlib.sha256()
 
     def refuse(self, error: BadRow, place: str) -> None:
+        hint = "" if self._skip_malformed is None else " (--skip-malformed leaves such rows out)"
         if not self._skip_malformed:
-            hint = (
-                "" if self._skip_malformed is None else " (--skip-malformed leaves such rows out)"
-            )
             raise InputError(f"{place}: {error}{hint}") from None
         self.skipped.add(error.reason, place)
 
-    def add_unused(self, columns: Iterable[str]) -> None:
+    def add_unused(self, columns: Sequence[str]) -> None:
         if len(self.unused_columns) < _MOST_COLUMNS:
-            self.unused_columns.update(
-                name[:40] for name in itertools.islice(columns, _MOST_COLUMNS)
-            )
+            self.unused_columns.update(name[:40] for name in columns[:_MOST_COLUMNS])
 
     def summary(self) -> str:
         return (
@@ -71,8 +65,7 @@ class Counts:
         )
 
     def reasons(self) -> list[str]:
-        lines = (
-            self.cut.lines("cut") + self.changed.lines("changed") + self.skipped.lines("skipped")
-        )
+        lines = self.cut.lines("cut") + self.changed.lines("changed")
+        lines += self.skipped.lines("skipped")
         unused = f"columns that are not used: {sorted(self.unused_columns)}"
         return [*lines, unused] if self.unused_columns else lines

@@ -1,4 +1,4 @@
-"""A text file's rows as plain values, each with its place. A malformed one is a `BadRow`."""
+"""Read JSON and CSV files as rows, each with its file and line. A malformed row is a `BadRow`."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self, TextIO
+from typing import BinaryIO, TextIO, cast
 
 from .._errors import InputError, one_line
 from .counts import BadRow
@@ -17,10 +17,9 @@ _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _COMPRESSIONS = (".gz", ".zst", ".bz2")
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 NOT_TEXT = "a field holds half of a surrogate pair, which is not text"
-_NOT_UTF_8 = "the text is not UTF-8"
 _ENDINGS = f"{', '.join(_FORMATS)}, or one of those and {', '.join(_COMPRESSIONS)}"
 _SEPARATORS = ",;\t|"
-_BLANK = re.compile(r"\s*")
+_BETWEEN_ROWS = re.compile(r"[\s,]+")
 # Table exports write NaN for an empty cell.
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -34,9 +33,10 @@ def format_of(path: Path) -> str | None:
 
 
 def read_text_file(path: Path) -> Rows:
-    """A file with an unknown ending, such as a pipe, is taken for JSON."""
+    """Stream a file's rows. One with an unknown ending, such as a pipe, is read as JSON."""
     try:
-        with _open_text(path) as file:
+        # Bytes that are not UTF-8 become lone surrogates, so that their row can be named.
+        with io.TextIOWrapper(_open(path), "utf-8-sig", "surrogateescape") as file:
             if format_of(path) in (".csv", ".tsv"):
                 yield from _csv_rows(path, file)
                 return
@@ -56,35 +56,35 @@ def parse_json(text: str) -> object:
 
 
 def is_text(text: str) -> bool:
-    """Bytes that are not UTF-8 are read as lone surrogates, so that their row can be named."""
+    """Tell whether a string is valid Unicode, with no lone surrogate."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
 
 
-def _open_text(path: Path) -> TextIO:
-    if path.name.lower().endswith(_COMPRESSIONS):
-        import pyarrow
+def _open(path: Path) -> BinaryIO:
+    if not path.name.lower().endswith(_COMPRESSIONS):
+        return path.open("rb")
+    import pyarrow
 
-        codec = pyarrow.Codec.detect(path.name.lower()).name
-        stream = pyarrow.input_stream(path, compression=codec)
-        return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+    return cast(BinaryIO, pyarrow.input_stream(path, pyarrow.Codec.detect(path.name.lower()).name))
 
 
 def _flaw(text: str) -> BadRow | None:
     if len(text) > MAX_ROW_CHARACTERS:
         return BadRow(TOO_LONG)
-    return None if is_text(text) else BadRow(_NOT_UTF_8, "save the file in that encoding")
+    return (
+        None if is_text(text) else BadRow("the text is not UTF-8", "save the file in that encoding")
+    )
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    """Of a line that is too long, only the start."""
-    while line := file.readline(MAX_ROW_CHARACTERS + 1):
-        yield line
-        while line and not line.endswith("\n"):
-            line = file.readline(MAX_ROW_CHARACTERS)
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """Yield numbered lines. An over-long line comes in several pieces with the same number."""
+    number = 1
+    while piece := file.readline(MAX_ROW_CHARACTERS + 1):
+        yield number, piece
+        number += piece.endswith("\n")
 
 
 def _bad_json(error: Exception) -> BadRow:
@@ -92,156 +92,96 @@ def _bad_json(error: Exception) -> BadRow:
 
 
 def _json_rows(path: Path, file: TextIO) -> Rows:
-    """An object on each line, unless the first line opens a list, or an indented object."""
-    has_rows = False
-    for number, line in enumerate(_lines(file), start=1):
-        if line.isspace() and len(line) <= MAX_ROW_CHARACTERS:
+    """Read JSON Lines, unless the first line opens a list or an indented object."""
+    last = 0
+    for number, line in _lines(file):
+        if number == last or (line.isspace() and len(line) <= MAX_ROW_CHARACTERS):
             continue
-        if not has_rows and (re.match(r"\s*\[\s*([{\]]|$)", line) or line.strip() == "{"):
-            yield from _JsonDocument(path, file, line, number).rows()
+        if not last and (re.match(r"\s*\[\s*([{\]]|$)", line) or line.strip() == "{"):
+            yield from _json_values(path, file, line.lstrip(), number)
             return
-        has_rows = True
+        last = number
         yield f"{path}, line {number}", _flaw(line) or parse_json(line)
 
 
-class _JsonDocument:
-    """Values in a list or one after another, read through a window that holds a whole row."""
+def _json_values(path: Path, file: TextIO, text: str, line: int) -> Rows:
+    """Decode a list's items, or consecutive values, one by one from a buffer that holds a row.
 
-    def __init__(self, path: Path, file: TextIO, start: str, line: int) -> None:
-        self._path, self._file, self._window, self._line = path, file, start, line
-        self._at, self._has_more = 0, True
-
-    def rows(self) -> Rows:
-        in_list = self._take("[")
-        for number in itertools.count(1):
-            if in_list and self._take("]"):
-                if self._peek():
-                    raise self._broken(BadRow("not valid JSON", "text follows the list"))
-                return
-            if not self._peek():
-                if in_list:
-                    raise self._broken(BadRow("not valid JSON", "the file ends inside the list"))
-                return
-            yield f"{self._path}, line {self._line}, row {number}", self._value()
-            self._take(",")
-
-    def _value(self) -> object:
-        try:
-            value, end = _JSON.raw_decode(self._window, self._at)
-        except json.JSONDecodeError as error:
-            ran_out = self._has_more and error.msg.startswith("Unterminated")
-            if ran_out or error.pos - self._at > MAX_ROW_CHARACTERS:
-                raise self._broken(BadRow(TOO_LONG)) from None
-            self._move_to(error.pos)
-            raise self._broken(_bad_json(error)) from None
-        except (ValueError, RecursionError) as error:
-            raise self._broken(_bad_json(error)) from None
-        flaw = _flaw(self._window[self._at : end])
-        self._move_to(end)
-        return flaw or value
-
-    def _peek(self) -> str:
-        while True:
-            self._move_to(_BLANK.match(self._window, self._at).end())  # type: ignore[union-attr]
-            if not self._has_more or len(self._window) - self._at > 1.1 * MAX_ROW_CHARACTERS:
-                return self._window[self._at : self._at + 1]
-            more = self._file.read(MAX_ROW_CHARACTERS)
-            self._window, self._at, self._has_more = self._window[self._at :] + more, 0, bool(more)
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
-        return found
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._window.count("\n", self._at, position)
-        self._at = position
-
-    def _broken(self, error: BadRow) -> InputError:
-        """Where the next row starts is unknown, so this one cannot be skipped."""
-        return InputError(f"{self._path}, line {self._line}: {error}")
-
-
-class _CsvLines:
-    """What the CSV reader reads. A row that is too long is passed over, and raises `BadRow`."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._again = file, ""
-        self.done = self._size = self._quotes = 0
-
-    def start_row(self) -> int:
-        self._size = self._quotes = 0
-        return self.done + 1
-
-    def put_back(self, line: str) -> None:
-        self._again, self.done = line, self.done - line.endswith("\n")
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        if not (line := self._read()):
-            raise StopIteration
-        if self._size <= MAX_ROW_CHARACTERS:
-            return line
-        while line and (self._quotes % 2 or not line.endswith("\n")):
-            line = self._read()
-        raise csv.Error("a quote is never closed") if self._quotes % 2 else BadRow(TOO_LONG)
-
-    def _read(self) -> str:
-        line, self._again = self._again or self._file.readline(MAX_ROW_CHARACTERS + 1), ""
-        self.done += line.endswith("\n")
-        self._size += len(line)
-        self._quotes += line.count('"')
-        return line
+    Streaming parsers such as ijson refuse NaN, and cannot name or skip a row with damaged text.
+    """
+    closing = "]" if text.startswith("[") else ""
+    at, number, more = len(closing), 0, text
+    while True:
+        if more and len(text) - at < 1.1 * MAX_ROW_CHARACTERS:
+            text, at = text[at:] + (more := file.read(MAX_ROW_CHARACTERS)), 0
+        elif gap := _BETWEEN_ROWS.match(text, at):
+            at, line = gap.end(), line + gap[0].count("\n")
+        elif text[at : at + 1] in ("", closing):
+            break
+        else:
+            try:
+                value, end = _JSON.raw_decode(text, at)
+            except (ValueError, RecursionError) as error:  # the next row's start is unknown
+                end = getattr(error, "pos", at)
+                if end - at > MAX_ROW_CHARACTERS or (more and "Unterminated" in str(error)):
+                    raise InputError(f"{path}, line {line}: {TOO_LONG}") from None
+                line += text.count("\n", at, end)
+                raise InputError(f"{path}, line {line}: {_bad_json(error)}") from None
+            number += 1
+            yield f"{path}, line {line}, row {number}", _flaw(text[at:end]) or value
+            at, line = end, line + text.count("\n", at, end)
+    if (rest := (text[at:] + file.read(MAX_ROW_CHARACTERS)).strip()) != closing:
+        cause = "text follows the list" if rest else "the file ends inside the list"
+        raise InputError(f"{path}, line {line}: not valid JSON: {cause}")
 
 
 def _csv_rows(path: Path, file: TextIO) -> Rows:
+    """Read CSV or TSV, with the separator that is most frequent in the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines, header, reader = _CsvLines(file), None, None
-    while True:
-        start = lines.start_row()
-        place = f"{path}, line {start}"
-        try:
-            reader = reader or _csv_reader(path, lines)
-            if reader is None or (cells := next(reader, None)) is None:
-                return
-        except (csv.Error, BadRow) as error:
-            is_long = isinstance(error, BadRow)
-            flaw = error if is_long else BadRow("not valid CSV", f"{error}; check the quotes")
-            # An open quote may have swallowed other rows.
-            if not header or (not is_long and lines.done > start):
-                raise InputError(f"{place}: {flaw}") from None
-            yield place, flaw
-            continue
-        if not header:
-            header = _check_header(cells, f"{path}, line {max(lines.done, start)}")
-        elif (text := "".join(cells)).strip():
-            yield place, _flaw(text) or _named_cells(header, cells)
-
-
-def _csv_reader(path: Path, lines: _CsvLines) -> Iterator[list[str]] | None:
-    """The header shows the separator."""
     separators = "\t" + _SEPARATORS if format_of(path) == ".tsv" else _SEPARATORS
-    for line in lines:
-        if named := re.fullmatch(r"sep=(.)\n", line):  # as Excel may write
-            separators = named[1]
-        elif line.strip(_SEPARATORS + ' "\n'):
-            if flaw := _flaw(line):
-                raise flaw
-            lines.put_back(line)
+    header: list[str] = []
+    for number, line in (lines := _lines(file)):
+        place = f"{path}, line {number}"
+        if not header:
+            if named := re.fullmatch(r"sep=(.)\n", line):  # as Excel may write
+                separators = named[1]
+            if named or not line.strip(_SEPARATORS + ' "\n'):
+                continue
             bare = re.sub(r'"[^"]*"', "", line)
             separator = max(separators, key=bare.count)
             is_spaced = f"{separator} " in bare
-            return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    return None
+        record = _record_lines(line, lines, place)
+        reader = csv.reader(record, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+        try:
+            flaw = _flaw("".join(cells := next(reader)))
+        except BadRow as error:
+            flaw = error
+        except csv.Error as error:
+            flaw = BadRow("not valid CSV", f"{error}; check the quotes")
+            if reader.line_num > 1:  # an open quote may have swallowed other rows
+                raise InputError(f"{place}: {flaw}") from None
+        if not header:
+            names = [] if flaw else [name for cell in cells if (name := cell.strip().lower())]
+            if flaw or len(set(names)) < len(names):
+                raise InputError(f"{place}: {flaw or 'two columns have the same name'}")
+            header = cells
+        elif flaw or any(map(str.strip, cells)):
+            yield place, flaw or _named_cells(header, cells)
 
 
-def _check_header(cells: list[str], place: str) -> list[str]:
-    names = [name for cell in cells if (name := cell.strip().lower())]
-    if len(set(names)) < len(names):
-        raise InputError(f"{place}: two columns have the same name")
-    return cells
+def _record_lines(first: str, rest: Iterator[tuple[int, str]], place: str) -> Iterator[str]:
+    """Feed `csv` one record. An over-long one is skipped up to its closing quote, and refused."""
+    size = quotes = 0
+    for line in itertools.chain([first], (line for _, line in rest)):
+        size, quotes = size + len(line), quotes + line.count('"')
+        if size <= MAX_ROW_CHARACTERS:
+            yield line
+        elif quotes % 2 == 0 and line.endswith("\n"):
+            break
+    if size > MAX_ROW_CHARACTERS and quotes % 2:
+        raise InputError(f"{place}: not valid CSV: a quote is never closed")
+    if size > MAX_ROW_CHARACTERS:
+        raise BadRow(TOO_LONG)
 
 
 def _named_cells(header: list[str], cells: list[str]) -> object:

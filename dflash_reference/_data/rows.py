@@ -1,4 +1,4 @@
-"""A row of any supported shape to a conversation."""
+"""Parse a row of any supported shape into a conversation."""
 
 import dataclasses
 import json
@@ -32,7 +32,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Columns:
-    """Names that the user gave. Without any, a row's keys tell its shape."""
+    """The column names that the user gave. Without any, a row's keys tell its shape."""
 
     messages: str | None = None
     prompt: str | None = None
@@ -40,7 +40,7 @@ class Columns:
     text: str | None = None
 
     def wanted(self) -> set[str]:
-        """Those that may be read, in lower case."""
+        """List the columns that may be read, in lower case."""
         return {*_USUAL_KEYS, *(name.strip().lower() for name in vars(self).values() if name)}
 
 
@@ -66,7 +66,7 @@ class Conversation:
 
 
 def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) -> Conversation:
-    """Each column is taken out of `row` as it is used."""
+    """Turn one raw row into a conversation, or raise `BadRow`. Columns left over are unused."""
     if isinstance(raw, BadRow):
         raise raw
     row = _fold_keys(raw, "each row")
@@ -89,7 +89,7 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
     if need_answers and all(message["role"] != "assistant" for message in messages):
         detail = (
             "have the target write one with `dflash-reference regenerate`, add an assistant "
-            f"message or {_either(_ANSWER_KEYS)}, or give --response-column"
+            f"message or one of {', '.join(_ANSWER_KEYS)}, or give --response-column"
         )
         raise BadRow("no answer", detail)
     if not row:
@@ -102,7 +102,7 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
 
 
 def _chat_column(row: dict[str, Any]) -> str | None:
-    """Beside a pair, a column of that name may hold an id."""
+    """Find the column of messages. Beside a pair, a column of that name may hold an id."""
     for key in _filled(row, _CHAT_KEYS):
         if _looks_like_json(row[key]) or not _filled(row, _PROMPT_KEYS):
             return key
@@ -125,7 +125,7 @@ def _filled(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
 
 
 def _unused(row: dict[str, Any]) -> list[str]:
-    """Not the number that `regenerate` gives each row."""
+    """List the columns left over, except the row number that `regenerate` writes."""
     return [key for key in _filled(row, row) if not (key == "row" and isinstance(row[key], int))]
 
 
@@ -133,7 +133,7 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
     prompts = _side(row, columns.prompt, _PROMPT_KEYS, columns.response, "--prompt-column")
     answers = _side(row, columns.response, _ANSWER_KEYS, columns.prompt, "--response-column")
     if not prompts:
-        expected = f"messages, conversations, text or {_either(_PROMPT_KEYS)}"
+        expected = f"messages, conversations, text or one of {', '.join(_PROMPT_KEYS)}"
         flags = "--prompt-column, --response-column, --messages-column and --text-column"
         raise BadRow("no known column", f"expected {expected}; {_found(row)}. {flags} name others")
     if prompts == ["instruction"] and not columns.prompt:  # Dolly's has two parts
@@ -154,7 +154,7 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
 
 
 def _history(row: dict[str, Any]) -> list[Message]:
-    """LLaMA-Factory's earlier pairs. A column of another shape stays unused."""
+    """Parse LLaMA-Factory's earlier pairs. A column of another shape stays unused."""
     pairs = parse_json(row["history"]) if isinstance(row["history"], str) else row["history"]
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         return []
@@ -169,7 +169,7 @@ def _history(row: dict[str, Any]) -> list[Message]:
 def _side(
     row: dict[str, Any], given: str | None, usual: Sequence[str], other: str | None, flag: str
 ) -> list[str]:
-    """The keys that hold the prompt, or the answer."""
+    """Find the keys that hold the prompt, or the answer."""
     if given:
         return [_column(row, given)]
     present = [key for key in usual if key in row and key != (other or "").strip().lower()]
@@ -193,7 +193,7 @@ def _message(raw: object) -> Message:
     if role == "function_call":  # ShareGPT writes a call as a turn of JSON
         role, content, message["tool_calls"] = "assistant", "", content
     if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
-        detail = f"a message has role {reprlib.repr(speaker)}; expected {_either(_ROLES)}"
+        detail = f"a message has role {reprlib.repr(speaker)}; expected one of {', '.join(_ROLES)}"
         raise BadRow("an unknown role", detail)
     calls = message.pop("tool_calls", message.pop("function_call", None))
     if calls and (calls := _objects(calls, "tool_calls")):
@@ -211,14 +211,12 @@ def _message(raw: object) -> Message:
 
 def _is_structured_result(content: object) -> bool:
     if isinstance(content, list):
-        return not all(
-            isinstance(part, dict) and "text" in map(str.lower, part) for part in content
-        )
+        return not all(isinstance(p, dict) and "text" in map(str.lower, p) for p in content)
     return isinstance(content, dict)
 
 
 def _tool_call(raw: object) -> dict[str, Any]:
-    """OpenAI's shape, with the arguments parsed as servers do before they apply the template."""
+    """Convert a tool call to OpenAI's shape, with its arguments parsed as servers parse them."""
     call = _fold_keys(raw, "each tool call")
     if "function" not in call:
         call = {"type": "function", "function": call}
@@ -231,7 +229,7 @@ def _tool_call(raw: object) -> dict[str, Any]:
 
 
 def _objects(value: object, key: str) -> list[Any]:
-    """Tables hold lists as JSON text."""
+    """Return a value as a list, parsing the JSON text that a table holds in its place."""
     value = parse_json(value) if isinstance(value, str) else value
     if isinstance(value, BadRow):
         raise BadRow(f"{key} must be a list, or one written as JSON", str(value))
@@ -262,7 +260,3 @@ def _text(value: object, key: str) -> str:
 
 def _found(keys: Iterable[str]) -> str:
     return f"found keys {[key[:40] for key in keys][:20]}"
-
-
-def _either(names: Sequence[str]) -> str:
-    return f"one of {', '.join(names)}"

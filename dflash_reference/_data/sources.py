@@ -1,30 +1,27 @@
-"""Where rows come from: files, folders, globs, and datasets that the `datasets` library opens."""
+"""Find the files and datasets behind paths, globs and hub names, and stream their rows."""
 
-import collections
-import contextlib
 import glob
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._config import Paths, TrainConfig, as_paths
-from .._errors import InputError, one_line
+from .._errors import InputError
 from .counts import BadRow, Counts
 from .files import Rows, format_of, read_text_file
 from .rows import Columns, Conversation, parse_row
-from .tables import dataset_rows, parquet_rows
+from .tables import dataset_rows, parquet_rows, reading
 
 _log = logging.getLogger(__name__)
 
 TRAINING, HELD_OUT = ("train",), ("validation", "test")
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval"], "test"),
-}
+_SPLIT_WORDS = ("train training", "validation valid val dev", "test testing eval")
+_SPLIT_OF_WORD = {word: words.split()[0] for words in _SPLIT_WORDS for word in words.split()}
+_WILDCARD = re.compile(r"[*?[]")
+_Part = TypeVar("_Part")
 
 
 class _Dataset(NamedTuple):
@@ -48,7 +45,7 @@ class Source:
         self.name = ", ".join(as_paths(paths))
         self._subset, self._split, self._usual_splits = subset, split, usual_splits
         self._columns, self.skip_malformed = columns or Columns(), skip_malformed
-        self._left_out: dict[Path, str] = {}  # and why
+        self._warnings: list[str] = []  # logged by the first pass
         self._parts = [part for path in as_paths(paths) for part in self._find(path)]
 
     def hold_out(self, other: "Source") -> bool:
@@ -56,31 +53,26 @@ class Source:
         theirs = set(map(_identity, other._parts))
         if not (own := [part for part in self._parts if _identity(part) not in theirs]):
             return False
-        self._leave_out([each for each in self._parts if isinstance(each, Path)], own, "held out")
-        self._parts = own
+        self._parts = self._keep(self._parts, own, "held out")
         if other.name == self.name:  # it would only name the training files
-            other._left_out.clear()
+            other._warnings.clear()
         return True
 
     def reads(self, file: Path) -> bool:
         return _identity(file) in map(_identity, self._parts)
 
-    def _report_left_out(self) -> None:
-        for why, count in collections.Counter(self._left_out.values()).items():
-            first = next(file for file in self._left_out if self._left_out[file] == why)
-            _log.warning("Left out %d file(s), such as %s: %s.", count, first, why)
-        self._left_out.clear()
-
     @property
     def is_repeatable(self) -> bool:
-        """A pipe can be read only once."""
+        """Whether the rows can be read twice, which those of a pipe cannot."""
         return all(isinstance(part, _Dataset) or os.path.isfile(part) for part in self._parts)
 
     def read(self, counts: Counts | None = None, *, need_answers: bool) -> Iterator[Conversation]:
         """Stream the conversations. A malformed row raises when it is reached, unless skipped."""
         counts = counts or Counts(self.skip_malformed)
-        self._report_left_out()
-        for place, raw in self._rows():
+        while self._warnings:
+            _log.warning(self._warnings.pop(0))
+        wanted = self._columns.wanted()
+        for place, raw in (row for part in self._parts for row in _rows(part, wanted)):
             counts.read += 1
             try:
                 yield parse_row(raw, place, self._columns, need_answers)
@@ -90,43 +82,29 @@ class Source:
             raise InputError(f"{self.name} has no rows")
 
     def check(self) -> None:
-        """One quick pass with no tokenizer, so that a bad row shows before anything slow."""
+        """Parse every row without tokenizing, so that a bad one shows before anything slow."""
         if self.is_repeatable:
             for _ in self.read(need_answers=True):
                 if self.skip_malformed:
                     return
-
-    def _rows(self) -> Rows:
-        wanted = self._columns.wanted()
-        for part in self._parts:
-            if isinstance(part, _Dataset):
-                yield from dataset_rows(*part, wanted)
-            elif format_of(part) == ".parquet":
-                yield from parquet_rows(part, wanted)
-            else:
-                yield from read_text_file(part)
 
     def _find(self, given: str) -> Sequence[Path | _Dataset]:
         if not given:
             raise InputError("one of the paths to data is empty")
         path = Path(os.path.expanduser(given))
         if os.path.isdir(path):
-            if _is_saved_dataset(path):
-                return [self._open_saved(str(path))]
-            if self._subset or _has_card(path):
+            if self._subset or _is_saved_dataset(path) or _has_card(path):
                 return self._open_dataset(str(path))
             if not (files := self._data_files(_files_under(path))):
-                raise InputError(
-                    f"cannot read {path}: it holds no JSONL, JSON, CSV or Parquet file"
-                )
+                raise InputError(f"{path} holds no JSONL, JSON, CSV or Parquet file")
             return self._of_split(given, path, files)
-        if not os.path.exists(path) and re.search(r"[*?[]", given):
+        if os.path.exists(path):
+            if self._split or self._subset:
+                raise InputError(f"{given} is one file, so it has no splits or subsets")
+        elif _WILDCARD.search(given):
             return self._matches(given, path)
-        is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given) and not format_of(path)
-        if is_hub_name and not os.path.exists(path):
+        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given) and not format_of(path):
             return self._open_dataset(given)
-        if os.path.exists(path) and (self._split or self._subset):
-            raise InputError(f"{given} is one file, so it has no splits or subsets")
         return [path]
 
     def _matches(self, given: str, pattern: Path) -> list[Path]:
@@ -136,69 +114,58 @@ class Source:
         if not (matches := sorted({file for path in found for file in _files_under(path)})):
             raise InputError(f"no file matches {given}")
         files = self._data_files(matches) or matches
-        root = next(each for each in pattern.parents if not re.search(r"[*?[]", str(each)))
+        root = next(each for each in pattern.parents if not _WILDCARD.search(str(each)))
         return self._of_split(given, root, files) if self._split else files
 
     def _data_files(self, files: list[Path]) -> list[Path]:
-        if known := list(filter(format_of, files)):
-            self._leave_out(files, known, "of no known format")
+        known = self._keep(files, list(filter(format_of, files)), "of no known format")
         distinct = sorted({_identity(file): file for file in reversed(known)}.values())
-        self._leave_out(known, distinct, "a link to one that is read")
-        return distinct
+        return self._keep(known, distinct, "a link to one that is read")
 
     def _of_split(self, name: str, root: Path, files: list[Path]) -> list[Path]:
         splits = {file: _split_of(file.relative_to(root), self._split) for file in files}
-        named = {split for split in splits.values() if split}
-        if not self._split and len(named) < 2:
+        if len(named := set(filter(None, splits.values()))) < 2 and not self._split:
             return files
         split = self._choose_split(name, sorted(named))
-        chosen = [file for file in files if splits[file] == split]
-        self._leave_out(files, chosen, f"not of split {split}")
-        return chosen
+        return self._keep(files, [f for f in files if splits[f] == split], f"not of split {split}")
 
-    def _leave_out(self, files: list[Path], kept: Sequence[Path | _Dataset], why: str) -> None:
-        kept_files = {each for each in kept if isinstance(each, Path)}
-        self._left_out |= {file: why for file in files if file not in kept_files}
-
-    def _open_saved(self, folder: str) -> _Dataset:
-        with _opening(folder) as datasets:
-            whole = datasets.load_from_disk(folder)
-        if self._subset or (self._split and not isinstance(whole, dict)):
-            raise InputError(
-                f"the dataset in {folder} has no {'subsets' if self._subset else 'splits'}"
-            )
-        return self._split_in(folder, whole) if isinstance(whole, dict) else _Dataset(folder, whole)
+    def _keep(self, parts: Sequence[object], kept: list[_Part], why: str) -> list[_Part]:
+        """Return `kept`, and note a warning about the files among the other parts."""
+        same = set(kept)
+        if kept and (rest := [p for p in parts if isinstance(p, Path) and p not in same]):
+            self._warnings.append(f"Left out {len(rest)} file(s), such as {rest[0]}: {why}.")
+        return kept
 
     def _open_dataset(self, name: str) -> Sequence[Path | _Dataset]:
-        """Local files are read as any others, with their line numbers and no guess at types.
+        """Open a split with `datasets`. Local files are read by us, with no guess at types."""
+        import datasets
 
-        The rest is downloaded and converted once, and then read from the library's cache.
-        """
-        if os.path.isdir(name):
-            with _opening(name) as datasets:
+        is_saved, is_local = _is_saved_dataset(Path(name)), os.path.isdir(name)
+        with reading(f"{'the dataset in' if is_local else 'a file or hub dataset named'} {name}"):
+            if is_local and not is_saved:
                 splits = datasets.load_dataset_builder(name, self._subset).config.data_files
-            files = list(map(Path, splits[self._choose_split(name, list(map(str, splits)))]))
-            if all(map(format_of, files)):
-                return files
-        with _opening(name) as datasets:
-            whole = datasets.load_dataset(name, self._subset)
-        return [self._split_in(name, whole)]
-
-    def _split_in(self, name: str, splits: dict[str, Any]) -> _Dataset:
-        split = self._choose_split(name, list(splits))
-        return _Dataset(f"{name}, split {split}", splits[split])
+                files = list(map(Path, splits[self._choose_split(name, list(map(str, splits)))]))
+                if all(map(format_of, files)):
+                    return files
+            if is_saved:
+                whole = datasets.load_from_disk(name)
+            else:
+                whole = datasets.load_dataset(name, self._subset)
+        if (is_saved and self._subset) or (self._split and not isinstance(whole, dict)):
+            raise InputError(f"{name} has no {'subsets' if self._subset else 'splits'}")
+        if not isinstance(whole, dict):
+            return [_Dataset(name, whole)]
+        split = self._choose_split(name, list(whole))
+        return [_Dataset(f"{name}, split {split}", whole[split])]
 
     def _choose_split(self, name: str, present: list[str]) -> str:
         if not self._split and len(present) == 1:
             return present[0]
         wanted = [self._split] if self._split else self._usual_splits
-        for split in wanted:
-            if split in present:
-                return split
-        raise InputError(
-            f"{name} has no split {wanted[0]!r}: choose from {present} with --split or "
-            "--validation-split"
-        )
+        if split := next((each for each in wanted if each in present), None):
+            return split
+        flags = "--split or --validation-split"
+        raise InputError(f"{name} has no split {wanted[0]!r}: choose from {present} with {flags}")
 
 
 def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
@@ -226,36 +193,27 @@ def _source(config: TrainConfig, paths: Paths, split: str | None, usual: Sequenc
     )
 
 
+def _rows(part: Path | _Dataset, wanted: set[str]) -> Rows:
+    if isinstance(part, _Dataset):
+        return dataset_rows(*part, wanted)
+    return parquet_rows(part, wanted) if format_of(part) == ".parquet" else read_text_file(part)
+
+
 def _is_saved_dataset(folder: Path) -> bool:
     has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return has_state or (folder / "dataset_dict.json").is_file()
 
 
 def _has_card(folder: Path) -> bool:
-    """One that lays out its files, as on the hub."""
+    """Tell whether a folder has a dataset card that lists its files, as on the hub."""
     card = folder / "README.md"
     return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
 
 
-@contextlib.contextmanager
-def _opening(name: str) -> Iterator[Any]:
-    import datasets
-
-    try:
-        yield datasets
-    except Exception as error:  # it raises all kinds, for the network and for the files
-        what = "the dataset in" if os.path.isdir(name) else "a file or hub dataset named"
-        raise InputError(
-            f"cannot read {what} {name}: {one_line(error.__cause__ or error)}"
-        ) from error
-
-
 def _files_under(path: Path) -> list[Path]:
-    """Without hidden ones."""
-    if not path.is_dir():
-        return [path]
+    """List the files at or below a path, without hidden ones."""
     found = (path / name for name in glob.glob("**", root_dir=path, recursive=True))
-    return sorted(file for file in found if not file.is_dir())
+    return sorted(file for file in found if not file.is_dir()) if path.is_dir() else [path]
 
 
 def _identity(part: Path | _Dataset) -> str:
@@ -263,10 +221,12 @@ def _identity(part: Path | _Dataset) -> str:
 
 
 def _split_of(name: Path, wanted: str | None) -> str | None:
-    """A folder that is named for a split counts before the words in a file's name."""
-    names = {**_SPLIT_OF_WORD, **({wanted.lower(): wanted} if wanted else {})}
-    for folder in name.parts[:-1]:
-        if split := names.get(folder.lower()):
+    """Find the split that a path names. A folder's name counts before the words in a file's.
+
+    The patterns of `datasets` would train on Test.csv, and on training_data/test.csv.
+    """
+    for folder in map(str.lower, name.parts[:-1]):
+        if split := wanted if folder == (wanted or "").lower() else _SPLIT_OF_WORD.get(folder):
             return split
     if wanted and re.search(rf"(?i)(?<![a-z]){re.escape(wanted)}(?![a-z])", str(name)):
         return wanted

@@ -152,6 +152,24 @@ def test_a_long_csv_row_can_be_skipped_and_an_open_quote_cannot(tmp_path, monkey
         read(save(tmp_path / "a.csv", 'question,answer\n"' + "q,a\n" * 99), skip_malformed=True)
 
 
+def test_a_json_list_may_hold_what_python_writes_and_damaged_rows(tmp_path):
+    rows = [{"question": text, "answer": "a", "id": 2**70} for text in ("1", "\ud83dA", "é", "2")]
+    text = json.dumps([row | {"input": float("nan")} for row in rows], indent=1)
+    path = save(tmp_path / "a.json", text.replace("\\u00e9", "é").encode("latin-1"))
+    counts = Counts(skip_malformed=True)
+    found = Source(path).read(counts, need_answers=True)
+    assert [row.prompt[0]["content"] for row in found] == ["1", "2"]
+    places = [f"{path}, line 8, row 2", f"{path}, line 14, row 3"]
+    assert list(counts.skipped.first.values()) == places
+
+
+@pytest.mark.parametrize("layout", ["{}.jsonl", "training_data/{}.jsonl", "{}/rows.jsonl"])
+def test_a_split_is_known_in_any_letter_case_and_folder(tmp_path, layout):
+    for split in ("Train", "Test"):
+        save(tmp_path / layout.format(split), pair(split))
+    assert questions(tmp_path) == ["Train"]
+
+
 def test_flags_name_the_columns(tmp_path):
     row = {"Ask": QUESTION, "Reply": "6", "Chat": PAIR, "Body": "words", "prompt": "another"}
     path = write_rows(tmp_path / "rows.jsonl", [row])
