@@ -211,4 +211,4 @@ def test_a_cut_answer_teaches_no_ending(template, message, learned):
 
 def test_the_lowest_temperature_is_greedy():
     scores = torch.tensor([[1.0, 3.0, 2.0]])
-    assert Sampler([0], temperature=1e-320)(None, scores).argmax() == 1
+    assert Sampler(1e-320).sample_at(scores, [0.9]) == 1

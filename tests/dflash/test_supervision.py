@@ -13,6 +13,7 @@ from dflash_reference._data.counts import Counts
 from dflash_reference._data.rows import Columns, parse_row
 from dflash_reference._data.tokenize import tokenize
 from dflash_reference._target.info import TargetInfo
+from dflash_reference._target.model import Target
 
 from .runs import after_each_call
 from .tiny import CHAT_TEMPLATE, make_tokenizer, write_rows
@@ -177,7 +178,7 @@ def mixed(tmp_path):
 
 def test_the_data_command_accounts_for_every_row(target_folder, mixed, monkeypatch, capsys):
     command = ["data", "--target", str(target_folder()), "--data", str(mixed), "--max-length", "40"]
-    monkeypatch.delattr(TargetInfo, "load")
+    monkeypatch.delattr(Target, "load")
     assert run(command) == 2
     assert "mixed.jsonl, line 5: no answer" in capsys.readouterr().err
 

@@ -19,6 +19,7 @@ from dflash_reference._training.folder import RunFolder
 from dflash_reference._training.optimizer import learning_rate_at
 from dflash_reference._training.pipeline import Pipeline, load_targets
 from dflash_reference._training.replica import Replica
+from dflash_reference._training.sources import live_sources
 from dflash_reference._training.workers import thread_positions
 from tests.harness import ROOT, wait
 
@@ -192,10 +193,8 @@ def test_kept_hidden_states_spare_the_target(
 def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(configure):
     plan = plan_for(configure(dtype="bfloat16", drafter_devices=["cpu"] * 2))
     targets = load_targets(plan)
-    pipeline, head = (
-        Pipeline(plan, targets),
-        targets[torch.device("cpu")].embed_and_head.head.clone(),
-    )
+    frozen = targets[torch.device("cpu")].embed_and_head
+    pipeline, head = Pipeline(plan, live_sources(plan, targets), frozen), frozen.head.clone()
     masters = pipeline.run(lambda _: None)
     states = [state for part in pipeline.optimizer._optimizers for state in part.state.values()]
     assert len(states) == len(masters)

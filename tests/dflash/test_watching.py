@@ -9,6 +9,7 @@ import pytest
 from dflash_reference import InputError, TrainConfig, evaluate, generate, train
 from dflash_reference._commands import cli
 from dflash_reference._settings.config_file import read_config_file, write_config_file
+from dflash_reference._settings.fields import choices_of
 
 from .runs import assert_same_result, resume, train_until
 from .test_report import Page
@@ -89,7 +90,7 @@ def test_every_setting_survives_a_config_file(tmp_path):
     by_kind = {"int": 7, "float": 0.5, "bool": True, "Sequence[int]": [1], "Sequence[str]": ["cpu"]}
     for field in dataclasses.fields(TrainConfig):
         kinds = [value for kind, value in by_kind.items() if kind in str(field.type)]
-        value = field.metadata.get("choices", kinds or ['a "\\ é\n\x7f😀'])[-1]
+        value = (choices_of(field) or kinds or ['a "\\ é\n\x7f😀'])[-1]
         value = "x" if field.name in ("data", "validation_data") else value
         settings = {"target": "t", "data": "d", "out": "o", "validation_split": "s"}
         config = TrainConfig(**{**settings, field.name: value})
