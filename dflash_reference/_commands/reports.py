@@ -67,7 +67,7 @@ def _write_run_report(run: TrainingRun) -> None:
         ),
         "Training": (
             f"{len(plan.samples):,} samples in batches of {plan.schedule.batch_size}, "
-            f"peak learning rate {plan.learning_rate:g}"
+            f"peak learning rate {plan.recipe.learning_rate:g}"
         ),
         "Decoding": f"greedy, up to {plan.config.validation_tokens} tokens",
     }

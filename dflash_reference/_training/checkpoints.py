@@ -29,8 +29,6 @@ _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _RECORD_FILE, _STATE_FILE = "checkpoint.json", "state.safetensors"
-
-
 THREAD_NAME = "checkpoint"
 _DEFAULT_SECONDS_BETWEEN = SAVE_MINUTES * 60
 _NOTICEABLE_SECONDS = 5.0
@@ -38,7 +36,7 @@ _NOTICEABLE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Record:
-    """With the tensors, all that a run needs: the order of samples follows from step and seed."""
+    """A checkpoint's metadata. It needs no data position, which follows from step and seed."""
 
     step: int
     elapsed_seconds: float
@@ -48,7 +46,7 @@ class Record:
 
 
 class _Damaged(Exception):
-    pass
+    """A checkpoint is torn or changed. The message says how."""
 
 
 class Checkpoints:
@@ -85,7 +83,7 @@ class Checkpoints:
             ) from None
 
     def tidy(self, metrics: Path) -> None:
-        """Damaged ones are set aside with their metrics, in case they can be repaired."""
+        """Delete unfinished checkpoints. Set damaged ones aside with the metrics, for repair."""
         with writing(f"to {self._folder}"):
             for folder in self._folder.glob(f"step-*{UNFINISHED}"):
                 shutil.rmtree(folder)
@@ -96,7 +94,7 @@ class Checkpoints:
                 folder.rename(aside)
 
     def write(self, record: Record, state: Mapping[str, HostTensor], keep: int) -> None:
-        """Older ones go only once this one is safe."""
+        """Write a checkpoint, and only then delete all but the newest `keep`."""
         for name, tensor in state.items():
             if not all(np.isfinite(piece.numpy()).all() for piece in tensor.pieces):
                 raise FloatingPointError(
@@ -116,8 +114,7 @@ class Checkpoints:
 def _read_record(folder: Path, step: int) -> Record:
     try:
         document = json.loads((folder / _RECORD_FILE).read_bytes())
-        is_newer = document["format_version"] > FORMAT_VERSION
-        if not is_newer:
+        if document["format_version"] <= FORMAT_VERSION:
             document = migrate_checkpoint(document)
             record = Record(*(document[field.name] for field in dataclasses.fields(Record)))
             if record.step != step:
@@ -133,7 +130,7 @@ def _read_record(folder: Path, step: int) -> Record:
 
 
 class Checkpointer:
-    """For the main thread. Memory holds one copy of the state at most."""
+    """Saves in the background, for the main thread. Memory holds one snapshot at most."""
 
     def __init__(self, checkpoints: Checkpoints, config: TrainConfig, first_step: int) -> None:
         self._checkpoints, self._every = checkpoints, config.save_every

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 def drafter_config(
     config: TrainConfig, recipe: Recipe, target: TargetInfo, samples: TokenStore
 ) -> DrafterConfig:
-    """Only listed values come from the target: its partial or scaled RoPE must not."""
+    """Build a new drafter's config. It must not inherit the target's partial or scaled RoPE."""
     source, depth = target.config, target.config.num_hidden_layers
     taps = tuple(config.taps or spread_taps(depth, recipe.taps))
     if not all(0 <= tap < depth - 1 for tap in taps):
@@ -53,7 +53,7 @@ def drafter_config(
 
 
 def spread_taps(depth: int, count: int) -> list[int]:
-    """Evenly from layer 1 to the third from last, as z-lab does; fewer in a shallow target."""
+    """Space taps from layer 1 to the third from last, as z-lab does; fewer in a shallow target."""
     if depth < 5:
         return list(range(max(depth - 1, 1)))[-count:]
     return sorted({round(1 + index * (depth - 4) / (count - 1)) for index in range(count)})
@@ -71,7 +71,7 @@ def attention_shape(source: Any) -> tuple[int, int, int]:
 
 
 def _mask_token(chosen: int | None, target: TargetInfo, samples: TokenStore) -> int:
-    """An existing embedding row that text never uses."""
+    """Choose the mask token: an existing embedding row that text never uses."""
     tokenizer, rows = target.tokenizer, target.config.vocab_size
     if chosen is not None:
         if chosen >= rows:

@@ -28,17 +28,13 @@ class RunFolder:
     def claimed(self, resume: bool) -> Iterator[None]:
         """Lock the folder. Unless the run resumes, it must not hold an earlier one."""
         with locked_folder(self.path):
-            if not resume:
-                self._check_unused()
+            if not resume and self._holds_run():
+                raise InputError(
+                    f"{self.path} already holds a run: continue it with train --resume, or choose "
+                    "another --out"
+                )
             yield
 
-    def _check_unused(self) -> None:
-        if (
-            os.path.lexists(self.drafter)
-            or self.has_metrics
-            or any(self.checkpoints.glob("step-*"))
-        ):
-            raise InputError(
-                f"{self.path} already holds a run: continue it with train --resume, or choose "
-                "another --out"
-            )
+    def _holds_run(self) -> bool:
+        has_drafter = os.path.lexists(self.drafter)
+        return has_drafter or self.has_metrics or any(self.checkpoints.glob("step-*"))

@@ -1,4 +1,4 @@
-"""Each step's figures, to `metrics.jsonl` and to TensorBoard."""
+"""Writes each step's metrics to `metrics.jsonl` and to TensorBoard."""
 
 import contextlib
 import dataclasses
@@ -36,7 +36,7 @@ def uses_tensorboard(setting: bool | None) -> bool:
 
 
 class Logs:
-    """Rows after `first_step` are dropped, since those steps are about to be taken again."""
+    """Appends to the logs, after dropping the rows past `first_step`, which will be redone."""
 
     def __init__(self, folder: RunFolder, first_step: int, tensorboard: bool) -> None:
         self._name = f"the metrics in {folder.path}"
@@ -64,31 +64,30 @@ class Logs:
 
     def add(self, metrics: StepMetrics) -> None:
         row = {**dataclasses.asdict(metrics), "format_version": FORMAT_VERSION}
+        self._write(json.dumps(row), row)
+
+    def _write(self, line: str, scalars: dict[str, Any]) -> None:
         with writing(self._name):
-            self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.write(line.encode() + b"\n")
             self._file.flush()
             if self._events:
-                self._events.add(row)
+                self._events.add(scalars)
 
     @property
     def lacks_acceptance(self) -> bool:
-        """Of the step that was resumed from, before any other is added."""
+        """Whether the row that was resumed from has no acceptance length. Ask before `add`."""
         return self._last is not None and self._last[1].get("acceptance_length") is None
 
     def add_acceptance(self, length: float | None) -> None:
-        """The row is overwritten in one write, so that a kill cannot lose it."""
+        """Complete the row that was resumed from, in one write, so that a kill cannot lose it."""
         if self._last and length is not None:
             (start, row), end = self._last, self._file.tell()
             line = json.dumps({**row, "acceptance_length": length}).ljust(end - start - 1)
-            with writing(self._name):
-                self._file.seek(start)
-                self._file.write(line.encode() + b"\n")
-                self._file.flush()
-                if self._events:
-                    self._events.add({"step": row["step"], "acceptance_length": length})
+            self._file.seek(start)
+            self._write(line, {"step": row["step"], "acceptance_length": length})
 
     def sync(self) -> None:
-        """A checkpoint must not outlast its rows in a power cut."""
+        """Flush the rows to disk, so that a checkpoint cannot outlast them in a power cut."""
         with writing(self._name):
             os.fsync(self._file.fileno())
 
@@ -107,7 +106,7 @@ def _step_of(line: bytes) -> int | None:
 
 
 class _Events:
-    """`SummaryWriter` buffers in a thread of its own, where a kill or a full disk loses steps."""
+    """Writes TensorBoard events unbuffered: `SummaryWriter` loses steps to a kill or full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2

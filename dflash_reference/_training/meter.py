@@ -24,9 +24,9 @@ _WORTH_SUGGESTING = 1.05  # times the present speed
 
 class StepMeter:
     def __init__(
-        self, plan: Plan, reports: OrderedQueue[StepResult], queue: OrderedQueue[QueueItem]
+        self, plan: Plan, results: OrderedQueue[StepResult], queue: OrderedQueue[QueueItem]
     ) -> None:
-        self._plan, self._reports, self._queue = plan, reports, queue
+        self._plan, self._results, self._queue = plan, results, queue
         own_batch = math.ceil(plan.schedule.batch_size / plan.launch.size)
         self._balance = Balance(plan.target_devices, plan.drafter_devices, own_batch)
         self._started = time.perf_counter()
@@ -35,7 +35,7 @@ class StepMeter:
     def read_step(self) -> StepMetrics:
         plan, before, ranks = self._plan, self.latest, len(self._plan.drafter_devices)
         step = before.step if before else plan.steps.start
-        each = self._reports.take_all(range(step * ranks, (step + 1) * ranks))
+        each = self._results.take_all(range(step * ranks, (step + 1) * ranks))
         loss, norm = each[0].update.loss_and_gradient_norm()
         if not math.isfinite(loss + norm):
             raise FloatingPointError(
@@ -43,10 +43,10 @@ class StepMeter:
                 "lower --learning-rate, or check that the target's hidden states are finite"
             )
         seconds = each[0].whole.seconds()
-        elapsed = (
-            before.elapsed_seconds + seconds if before else time.perf_counter() - self._started
-        )
+        since_start = time.perf_counter() - self._started
         tokens = sum(map(plan.length_at, plan.schedule.positions(step)))
+        target_work = sum(span.seconds() for result in each for span in result.target_work)
+        drafter_work = [sum(span.seconds() for span in result.work) for result in each]
         self.latest = StepMetrics(
             step=step + 1,
             total_steps=plan.schedule.steps,
@@ -56,35 +56,24 @@ class StepMeter:
             tokens=tokens,
             tokens_per_second=tokens / seconds,
             queue_fill=self._queue.fill,
-            elapsed_seconds=elapsed,
-            **self._balance.add_step(
-                tokens,
-                seconds,
-                sum(span.seconds() for report in each for span in report.target_work),
-                [sum(span.seconds() for span in report.work) for report in each],
-            ),
+            elapsed_seconds=before.elapsed_seconds + seconds if before else since_start,
+            **self._balance.add_step(tokens, seconds, target_work, drafter_work),
         )
         return self.latest
 
 
 class Balance:
+    """Finds the slower stage over recent steps, and a better split of the devices."""
+
     def __init__(
-        self,
-        target_devices: list[torch.device],
-        drafter_devices: list[torch.device],
-        batch_size: int,
+        self, targets: list[torch.device], drafters: list[torch.device], batch_size: int
     ) -> None:
-        self._targets, self._drafters = len(target_devices), len(drafter_devices)
-        self._batch_size = batch_size
-        devices = target_devices + drafter_devices
-        kinds = {device.type for device in devices}
+        self._targets, self._drafters, self._batch_size = len(targets), len(drafters), batch_size
+        devices = targets + drafters
+        kinds, are_distinct = {device.type for device in devices}, len(set(devices)) == len(devices)
         # Only like for like: a GPU to each thread, or equal shares of the cores.
-        self._can_trade = kinds == {"cpu"} or (
-            kinds == {"cuda"} and len(set(devices)) == len(devices)
-        )
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(
-            maxlen=_RECENT_STEPS
-        )
+        self._can_trade = kinds == {"cpu"} or (kinds == {"cuda"} and are_distinct)
+        self._recent = collections.deque[tuple[float, float]](maxlen=_RECENT_STEPS)
 
     def add_step(
         self, tokens: int, seconds: float, target_work: float, drafter_work: list[float]

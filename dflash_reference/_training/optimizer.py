@@ -1,4 +1,4 @@
-"""AdamW over data-parallel replicas, with the fp32 master weights and state split among them."""
+"""AdamW over data-parallel replicas, with sharded fp32 master weights and moments (ZeRO-1)."""
 
 import contextlib
 import math
@@ -13,6 +13,7 @@ from .._base.tensor_files import HostTensor
 from .._concurrency.barrier import Barrier
 from .._concurrency.processes import Processes
 from .._concurrency.streams import Event, SideStream, Span
+from .packing import assign_largest_first
 from .replica import Replica
 
 _WARM_UP_SHARE = 0.04
@@ -33,7 +34,7 @@ class Update(NamedTuple):
 
 
 def weights_in(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of what `ShardedOptimizer.snapshot` gave."""
+    """Pick the master weights out of what `ShardedOptimizer.snapshot` gave."""
     return {key.removeprefix("weight/"): state[key] for key in state if key.startswith("weight/")}
 
 
@@ -65,12 +66,11 @@ class ShardedOptimizer:
         self._ready_to_update = Barrier(len(replicas), on_opening=self._begin_update)
         self._changed = threading.Condition()  # guards the next three
         self._steps, self._updating, self._is_torn = 0, 0, False
-        self._shards: list[dict[str, Tensor]] = [{} for _ in replicas]
-        sizes = [0] * len(replicas)
-        for name, weight in sorted(weights.items(), key=lambda item: (-item[1].numel(), item[0])):
-            rank = sizes.index(min(sizes))
-            self._shards[rank][name] = weight.to(replicas[rank].device, torch.float32, copy=True)
-            sizes[rank] += weight.numel()
+        sizes = {name: weights[name].numel() for name in sorted(weights)}
+        self._shards = [
+            {name: weights[name].to(own.device, torch.float32, copy=True) for name in names}
+            for own, names in zip(replicas, assign_largest_first(sizes, len(replicas)), strict=True)
+        ]
         self._optimizers = [
             torch.optim.AdamW([{"params": list(shard.values())}], weight_decay=0.0, fused=True)
             for shard in self._shards
@@ -99,9 +99,8 @@ class ShardedOptimizer:
         for shard, optimizer in zip(self._shards, self._optimizers, strict=True):
             for name, master in shard.items():
                 parts = [master, *(optimizer.state[master][moment] for moment in _MOMENTS)]
-                copies, arrival = self._downloads[master.device].download(
-                    list(map(torch.flatten, parts))
-                )
+                flat = list(map(torch.flatten, parts))
+                copies, arrival = self._downloads[master.device].download(flat)
                 arrivals.append(arrival)
                 for kind, pieces in zip(("weight", *_MOMENTS), copies, strict=True):
                     state[f"{kind}/{name}"] = HostTensor(master.shape, pieces)
@@ -129,19 +128,6 @@ class ShardedOptimizer:
         with self._changed:
             self._steps, self._updating = self._steps + 1, len(self._replicas)
 
-    @contextlib.contextmanager
-    def _part_of_update(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._is_torn = True
-            self._updated_all.close()
-            raise
-        finally:
-            with self._changed:
-                self._updating -= 1
-                self._changed.notify_all()
-
     @torch.no_grad()
     def step(self, rank: int, learning_rate: float) -> Update:
         own, shard = self._replicas[rank], self._shards[rank]
@@ -151,15 +137,22 @@ class ShardedOptimizer:
         if self._processes.launch.size > 1:
             self._add_other_processes(rank)
         norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
-        self._partial_sums[rank] = torch.stack(
-            [torch.stack(norms).double().square().sum(), own.loss, own.loss_weight]
-        )
+        squares = torch.stack(norms).double().square().sum()
+        self._partial_sums[rank] = torch.stack([squares, own.loss, own.loss_weight])
 
         self._ready_to_update.wait()  # later work follows every reader of the gradients
-        with self._part_of_update():
+        try:
             figures = self._update(rank, gradients, learning_rate)
             self._updated_all.wait()  # every shard's update is queued
             self._fetch_others_weights(rank)
+        except BaseException:
+            self._is_torn = True
+            self._updated_all.close()
+            raise
+        finally:
+            with self._changed:
+                self._updating -= 1
+                self._changed.notify_all()
         return Update(figures, learning_rate, Span(start, self._updated[rank]))
 
     def _update(self, rank: int, gradients: list[Tensor], learning_rate: float) -> Tensor:
@@ -182,7 +175,7 @@ class ShardedOptimizer:
         return figures
 
     def _add_other_processes(self, rank: int) -> None:
-        """The first thread sends everything, by name: other processes may split it otherwise."""
+        """All-reduce on the first thread, by name: other processes may shard differently."""
         self._summed.wait()
         if rank == 0:
             first, *others = self._replicas
@@ -190,15 +183,13 @@ class ShardedOptimizer:
                 first.loss += other.loss.to(first.device)
                 first.loss_weight += other.loss_weight.to(first.device)
                 torch._foreach_zero_([other.loss, other.loss_weight])
-            sums = [
-                self._replicas[owner].gradients[name]
-                for name, owner in sorted(self._owners.items())
-            ]
+            owners = sorted(self._owners.items())
+            sums = [self._replicas[owner].gradients[name] for name, owner in owners]
             self._processes.all_reduce([first.loss, first.loss_weight, *sums], first.device)
         self._summed.wait()
 
     def _add_others_gradients(self, rank: int) -> Event:
-        """Fetch each once it is complete, beside the backward of earlier layers.
+        """Sum this shard's gradients, each once it is complete, beside earlier layers' backward.
 
         Return the point where all replicas have finished their backward.
         """
@@ -215,9 +206,9 @@ class ShardedOptimizer:
         return finished
 
     def _fetch_others_weights(self, rank: int) -> None:
-        """In the order of use, which is the reverse of backward's, beside the next forward."""
+        """Copy in the other shards' weights beside the next forward, in the order of their use."""
         own = self._replicas[rank]
-        for name in reversed(own.written):
+        for name in reversed(own.written):  # backward wrote them last to first
             if (owner := self._owners[name]) != rank:
                 other = self._replicas[owner]
                 with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
@@ -226,7 +217,7 @@ class ShardedOptimizer:
 
     @contextlib.contextmanager
     def _on_side_streams(self, rank: int, source: Replica, *after: Event) -> Iterator[None]:
-        """Torch runs a copy on the source's current stream, in step with the destination's."""
+        """Make both devices' side streams current: torch copies on the source's, and syncs both."""
         streams, device = self._side_streams[rank], self._replicas[rank].device
         with streams[source.device].current(), streams[device].current():
             for event in after:

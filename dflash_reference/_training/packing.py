@@ -1,12 +1,11 @@
 """Packs samples into one context and chunks of blocks, in a few shape buckets. On the host."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -15,13 +14,15 @@ from .._drafters.cross_entropy import ROW_MULTIPLE
 from .._drafters.masks import TILE, Blocks
 from .._drafters.objective import Chunk, Indices, Objective
 
-_SIZES, _RATIO = 3, 4  # how many sizes there are at most, and how far apart
+K = TypeVar("K")
+
+_SIZES, _RATIO = 3, 4  # how many buckets there are at most, and how far apart
 _CHUNK_COST = 0.5  # of starting one more chunk, in units of the smallest
 
 
 @dataclass(frozen=True)
 class ShapeBuckets:
-    """Sizes, largest first. Unless `static`, the largest is a limit and nothing is padded."""
+    """Sizes to pad to, largest first. Unless `static`, nothing is padded: they are only limits."""
 
     context_rows: tuple[int, ...]
     chunk_blocks: tuple[int, ...]
@@ -31,11 +32,8 @@ class ShapeBuckets:
     def up_to(cls, tokens: int, blocks: int, block_size: int, *, static: bool) -> "ShapeBuckets":
         if not static:
             return cls((tokens,), (blocks,), static)
-        return cls(
-            _bucket_sizes(tokens, TILE),
-            _bucket_sizes(blocks, TILE // math.gcd(TILE, block_size)),
-            static,
-        )
+        whole_tiles = TILE // math.gcd(TILE, block_size)
+        return cls(_bucket_sizes(tokens, TILE), _bucket_sizes(blocks, whole_tiles), static)
 
     def context_for(self, tokens: int) -> int:
         return min(size for size in self.context_rows if size >= tokens) if self.static else tokens
@@ -48,17 +46,24 @@ class ShapeBuckets:
         return [self.chunk_blocks[0]] * whole + [rest] * bool(rest)
 
 
-def round_up(number: float, multiple: int) -> int:
-    return math.ceil(number / multiple) * multiple
+def assign_largest_first(sizes: Mapping[K, int], workers: int) -> list[list[K]]:
+    """Split items among workers: the largest first, to the least loaded. Ties keep their order."""
+    shares: list[list[K]] = [[] for _ in range(workers)]
+    loads = [0] * workers
+    for item in sorted(sizes, key=lambda item: -sizes[item]):
+        worker = loads.index(min(loads))
+        shares[worker].append(item)
+        loads[worker] += sizes[item]
+    return shares
 
 
 def _bucket_sizes(largest: int, multiple: int) -> tuple[int, ...]:
-    sizes = {round_up(largest / _RATIO**bucket, multiple) for bucket in range(_SIZES)}
+    sizes = {math.ceil(largest / _RATIO**bucket / multiple) * multiple for bucket in range(_SIZES)}
     return tuple(sorted(sizes, reverse=True))
 
 
 def _cut(blocks: int, sizes: tuple[int, ...]) -> list[int]:
-    """What is left after the largest chunks goes into one more, or into smaller ones if cheaper."""
+    """Cut into the largest chunks, and the rest into one more or, if cheaper, smaller ones."""
     whole, rest = divmod(blocks, sizes[0])
     endings = [[sizes[0]] * bool(rest), *([_cut(rest, sizes[1:])] if sizes[1:] else [])]
     cheapest = min(endings, key=lambda ending: sum(ending) + _CHUNK_COST * sizes[-1] * len(ending))
@@ -89,30 +94,23 @@ class Packer:
         anchors = np.concatenate([document.anchors for document in documents]) + starts[owner]
         blocks = np.stack([anchors, starts[owner], ids[anchors]])
         ends = (starts + lengths)[owner]
-        scored, labels, weights = self.objective.targets(Sample(ids, supervised), anchors, ends)
+        targets = self.objective.targets(Sample(ids, supervised), anchors, ends)
 
         chunks, done = [], 0
         for size in self.buckets.chunks_for(len(anchors)):
             part = slice(done, done + size)
-            chunks.append(_chunk(blocks[:, part], size, scored[part], labels[part], weights[part]))
+            chunks.append(_chunk(blocks[:, part], size, [each[part] for each in targets]))
             done += size
         positions = np.arange(len(ids)) - starts.repeat(lengths)
         positions = np.pad(positions, (0, self.buckets.context_for(len(ids)) - len(ids)))
         return Pack(torch.from_numpy(positions), chunks)
 
 
-def _chunk(
-    blocks: Indices,
-    size: int,
-    scored: npt.NDArray[np.bool_],
-    labels: Indices,
-    weights: npt.NDArray[np.float32],
-) -> Chunk:
-    """Padding repeats the last block, unscored, and scores the first anchor, with weight 0."""
+def _chunk(blocks: Indices, size: int, targets: list[np.ndarray]) -> Chunk:
+    """Pad a chunk: repeat the last block, unscored, and score the first anchor with weight 0."""
+    scored, labels, weights = targets
     blocks = np.pad(blocks, ((0, 0), (0, size - blocks.shape[1])), mode="edge")
     slots = np.flatnonzero(scored), labels[scored], weights[scored]
     spare = -len(slots[0]) % ROW_MULTIPLE
-    return Chunk(
-        Blocks(*torch.from_numpy(blocks)),
-        *(torch.from_numpy(np.pad(field, (0, spare))) for field in slots),
-    )
+    padded = (torch.from_numpy(np.pad(field, (0, spare))) for field in slots)
+    return Chunk(Blocks(*torch.from_numpy(blocks)), *padded)

@@ -21,7 +21,7 @@ from .._concurrency.threads import ThreadGroup
 from .._drafters.architectures import ARCHITECTURES, initial_weights
 from .._drafters.backbone import EmbedAndHead
 from .._drafters.cross_entropy import LinearCrossEntropy
-from .._drafters.objective import Indices, Objective
+from .._drafters.objective import Objective
 from .._target.model import Target
 from .._target.placement import Placement
 from .meter import StepMeter
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    """Which thread handles which sample follows from the schedule, never from who is free."""
+    """Runs the worker threads. The schedule, never timing, decides which one handles a sample."""
 
     def __init__(
         self,
@@ -47,16 +47,17 @@ class Pipeline:
         processes: Processes | None = None,
         first_weights: dict[str, Tensor] | None = None,
     ) -> None:
-        """`state` is a checkpoint's, and `first_weights` are a warm start's."""
-        self._plan, config = plan, plan.config
+        """Start from a checkpoint's `state`, a warm start's `first_weights`, or else the seed."""
+        self._plan, self._frozen, config = plan, frozen, plan.config
         self.target_workers = [TargetWorker(plan, *ranked) for ranked in enumerate(sources)]
-        self._frozen = frozen
-        head, head_row_of_token = _training_head(plan, frozen)
-        objective = ARCHITECTURES[plan.drafter.architecture].objective(
-            plan.drafter,
-            plan.position_weights,
-            None if config.labels == "target" else head_row_of_token,
-        )
+        head, head_row_of_token = frozen, np.arange(plan.drafter.vocab_size)
+        if config.vocabulary == "seen":  # the loss uses only the answers' rows of the head
+            seen = plan.samples.answer_tokens
+            head = frozen.with_head_rows(torch.from_numpy(np.flatnonzero(seen)))
+            head_row_of_token = seen.cumsum() - 1
+        make_objective = ARCHITECTURES[plan.drafter.architecture].objective
+        label_rows = None if config.labels == "target" else head_row_of_token
+        objective = make_objective(plan.drafter, plan.position_weights, label_rows)
         weights = weights_in(state) if state else first_weights
         weights = weights or initial_weights(plan.drafter, config.seed)
         self._replicas = _make_replicas(plan, weights, objective, head)
@@ -71,18 +72,22 @@ class Pipeline:
         ]
 
     def embed_and_head(self) -> EmbedAndHead:
-        """With the whole head, on the first drafter's device."""
+        """Return the embedding and the whole head, on the first drafter's device."""
         if self._plan.config.vocabulary == "full":
             return self._replicas[0].cross_entropy.frozen
         return self._frozen.to(self._replicas[0].device, self._plan.drafter_dtype)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
-        """What the workers need around them."""
+        """Apply the compiler settings that the workers need, and share the cores among them."""
         threads = len(self.target_workers) + len(self.drafter_workers)
         compiles = self._plan.buckets.static or self._plan.compile_target
         compiler = compiler_settings(threads) if compiles else contextlib.nullcontext()
-        with compiler, _share_cores(threads):
+        # Each thread has its own pool for CPU kernels, and together they must not exceed the cores.
+        cores = torch.get_num_threads()
+        with compiler, contextlib.ExitStack() as undo:
+            undo.callback(torch.set_num_threads, cores)
+            torch.set_num_threads(max(cores // threads, 1))
             yield
 
     def run(
@@ -95,20 +100,16 @@ class Pipeline:
         """
         plan, steps, ranks = self._plan, self._plan.steps, len(self.drafter_workers)
         queue: OrderedQueue[QueueItem] = OrderedQueue(plan.queue_bytes, plan.positions_left())
-        reports: OrderedQueue[StepResult] = OrderedQueue()
+        results: OrderedQueue[StepResult] = OrderedQueue()
         permits: OrderedQueue[None] = OrderedQueue()
         trace = Profiler(trace_path, steps, ranks)
-        self._meter = meter = StepMeter(plan, reports, queue)
+        self._meter = meter = StepMeter(plan, results, queue)
 
         def wake_all() -> None:
-            for wake in (
-                queue.close,
-                reports.close,
-                permits.close,
-                trace.abort,
-                self.optimizer.abort,
-            ):
-                wake()
+            for each in (queue, results, permits):
+                each.close()
+            trace.abort()
+            self.optimizer.abort()
 
         if plan.buckets.static and steps:
             _log.info("Compiling every shape before the first step. A later start reuses the work.")
@@ -116,7 +117,7 @@ class Pipeline:
             for rank, target in enumerate(self.target_workers):
                 threads.start(f"target-{rank}", functools.partial(target.run, queue, trace))
             for rank, drafter in enumerate(self.drafter_workers):
-                work = functools.partial(drafter.run, queue, reports, permits, trace)
+                work = functools.partial(drafter.run, queue, results, permits, trace)
                 threads.start(f"drafter-{rank}", work)
             try:
                 trace.after_steps(steps.start, is_end=False)
@@ -133,7 +134,7 @@ class Pipeline:
         return self.optimizer.master_weights
 
     def latest_metrics(self) -> StepMetrics | None:
-        """After a failure. The last step may have ended too late for `on_step`."""
+        """Return the last finished step's metrics, which a failure may have kept from `on_step`."""
         if self._meter is None:
             return None
         with contextlib.suppress(Closed, FloatingPointError):
@@ -142,14 +143,13 @@ class Pipeline:
 
 
 def load_targets(plan: Plan) -> dict[torch.device, Target]:
-    """One copy of the weights for each device. Loading changes globals, so it is done in turn."""
+    """Load the target on each device, one after another, since loading changes globals."""
     targets = {}
     for device in dict.fromkeys(plan.target_devices):
         # Kernels are tuned on their first call, so that should be of a real length.
         with on_device(device):
-            targets[device] = Target.load(
-                plan.target, Placement(device, plan.target_dtype), plan.longest_sample
-            )
+            placement = Placement(device, plan.target_dtype)
+            targets[device] = Target.load(plan.target, placement, plan.longest_sample)
     return targets
 
 
@@ -159,44 +159,16 @@ def _make_replicas(
     config = plan.config
     functions = StepFunctions(
         compiled=plan.compile_layers,
-        on_gpu=plan.drafter_devices[0].type == "cuda",
+        on_gpu=plan.drafter_on_gpu,
         checkpointing=config.checkpointing,
         cuda_graphs=config.cuda_graphs,
     )
-    cross_entropies = {
-        device: LinearCrossEntropy(
-            frozen.to(device, plan.drafter_dtype), config.fp8 != "off", functions.softmax
-        )
-        for device in set(plan.drafter_devices)
+    fp8_head, fp8_layers = config.fp8 != "off", config.fp8 == "all"
+    heads = {
+        each: LinearCrossEntropy(frozen.to(each, plan.drafter_dtype), fp8_head, functions.softmax)
+        for each in set(plan.drafter_devices)
     }
     return [
-        Replica(
-            plan.drafter,
-            weights,
-            objective,
-            cross_entropies[device],
-            functions,
-            plan.buckets,
-            config.fp8 == "all",
-        )
-        for device in plan.drafter_devices
+        Replica(plan.drafter, weights, objective, heads[each], functions, plan.buckets, fp8_layers)
+        for each in plan.drafter_devices
     ]
-
-
-def _training_head(plan: Plan, frozen: EmbedAndHead) -> tuple[EmbedAndHead, Indices]:
-    """The head that the loss uses, and each token's row in it."""
-    if plan.config.vocabulary == "full":
-        return frozen, np.arange(plan.drafter.vocab_size)
-    seen = plan.samples.answer_tokens
-    return frozen.with_head_rows(torch.from_numpy(np.flatnonzero(seen))), seen.cumsum() - 1
-
-
-@contextlib.contextmanager
-def _share_cores(threads: int) -> Iterator[None]:
-    """Each thread gets its own pool for CPU kernels, so together they must not exceed the cores."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(max(before // threads, 1))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

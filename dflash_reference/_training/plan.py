@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,22 +24,30 @@ from .._settings.recipes import RECIPES, Recipe
 from .._settings.training import TrainConfig
 from .._target.info import TargetInfo
 from .drafter_shape import drafter_config
-from .packing import ShapeBuckets
+from .packing import Document, ShapeBuckets, assign_largest_first
 from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
 GIB = 2**30
+_BY_RECIPE = ("epochs", "learning_rate", "max_length", "anchors", "position_weights", "chunk_slots")
 
 
-class Hardware(NamedTuple):
+@dataclass(frozen=True)
+class Hardware:
+    """The devices, and the choices that follow from them before any data is read."""
+
     launch: Launch
     target_devices: list[torch.device]
     drafter_devices: list[torch.device]
-    recipe: Recipe
+    recipe: Recipe  # the device's defaults, with any of `_BY_RECIPE` that the settings give
     compile_layers: bool
     batch_size: int
     max_length: int
+
+    @property
+    def drafter_on_gpu(self) -> bool:
+        return self.drafter_devices[0].type == "cuda"
 
 
 def choose_hardware(
@@ -48,6 +56,8 @@ def choose_hardware(
     launch = launch or Launch()
     target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
+    given = {name: value for name in _BY_RECIPE if (value := getattr(config, name))}
+    recipe = dataclasses.replace(recipe, **given)
     if config.compile and not on_gpu:
         check_cpu_compiler()
     compile_layers = on_gpu if config.compile is None else config.compile
@@ -62,32 +72,25 @@ def choose_hardware(
         _log.warning("The run's %s.", problem)
 
     target.check_kernels(target_devices, config.allow_slow_kernels)
-    max_length = target.longest_sample(config.max_length or recipe.max_length)
+    max_length = target.longest_sample(recipe.max_length)
     return Hardware(
         launch, target_devices, drafter_devices, recipe, compile_layers, batch_size, max_length
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Hardware):
     config: TrainConfig
     target: TargetInfo
     drafter: DrafterConfig
     samples: TokenStore
-    max_length: int
     longest_sample: int
     schedule: Schedule
     steps: range  # that are left to take, from 0
-    launch: Launch
-    target_devices: list[torch.device]
-    drafter_devices: list[torch.device]
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
-    compile_layers: bool
     buckets: ShapeBuckets
     target_tokens: int  # that one pass of a target takes, unless a sample is longer
-    anchors: int
-    learning_rate: float
     position_weights: PositionWeights
     bytes_per_token: int
     queue_bytes: int
@@ -99,23 +102,20 @@ class Plan:
     def sample_at(self, position: int) -> Sample:
         return self.samples[self.schedule.sample_at(position)]
 
+    def document_at(self, position: int) -> Document:
+        sample = self.sample_at(position)
+        return Document(sample, self.schedule.anchors_at(position, sample, self.recipe.anchors))
+
     def length_at(self, position: int) -> int:
         return self.samples.lengths[self.schedule.sample_at(position)]
 
     def assign(self, positions: Sequence[int], workers: int) -> list[list[int]]:
-        """Split samples among workers: the largest first, to the least loaded worker."""
+        """Split samples among workers, balanced by their numbers of blocks."""
         candidates = self.samples.candidate_counts
-        blocks = {
-            at: min(candidates[self.schedule.sample_at(at)], self.anchors) for at in positions
-        }
-        shares: list[list[int]] = [[] for _ in range(workers)]
-        loads = [0] * workers
-        for position in sorted(blocks, key=lambda position: -blocks[position]):
-            worker = loads.index(min(loads))
-            shares[worker].append(position)
-            loads[worker] += blocks[position]
+        anchors, index_at = self.recipe.anchors, self.schedule.sample_at
+        blocks = {at: min(candidates[index_at(at)], anchors) for at in positions}
         # In the queue's order: a later sample may have no room until an earlier one is taken.
-        return list(map(sorted, shares))
+        return list(map(sorted, assign_largest_first(blocks, workers)))
 
     def own_positions(self, step: int) -> list[int]:
         """This process's share of the step's batch."""
@@ -126,42 +126,36 @@ class Plan:
 
     def resolved(self) -> TrainConfig:
         """The settings, with the defaults that were chosen."""
-        config, drafter = self.config, self.drafter
-        recipe = RECIPES[self.drafter_devices[0].type]
-        chosen: dict[str, Any] = {
+        drafter = self.drafter
+        chosen: dict[str, Any] = {name: getattr(self.recipe, name) for name in _BY_RECIPE} | {
             "target": self.target.name,
-            "epochs": config.epochs or (recipe.epochs if config.steps is None else None),
+            "epochs": self.recipe.epochs if self.config.steps is None else None,
             "target_devices": list(map(str, self.target_devices)),
             "drafter_devices": list(map(str, self.drafter_devices)),
-            "batch_size": self.schedule.batch_size,
-            "learning_rate": self.learning_rate,
-            "max_length": config.max_length or recipe.max_length,
-            "anchors": self.anchors,
+            "batch_size": self.batch_size,
             "block_size": drafter.block_size,
             "layers": len(drafter.layer_types),
             "taps": list(drafter.target_layer_ids),
             **self.position_weights.settings(),
             "mask_token_id": drafter.mask_token_id,
-            "chunk_slots": config.chunk_slots or recipe.chunk_slots,
         }
         if self.target_devices[0].type == self.drafter_devices[0].type:  # or each has its own
             chosen["dtype"] = dtype_name(self.drafter_dtype)
             chosen["compile"] = self.compile_layers
-        return dataclasses.replace(config, **chosen)
+        return dataclasses.replace(self.config, **chosen)
 
     def describe(self) -> str:
-        drafter = self.drafter
+        drafter, size = self.drafter, self.launch.size
+        processes = f" in each of {size} processes" if size > 1 else ""
         return (
-            f"Target: {self.target.name} in {self.target_dtype}, on "
+            f"Target: {self.target.name} in {dtype_name(self.target_dtype)}, on "
             f"{', '.join(map(str, self.target_devices))}; taps {list(drafter.target_layer_ids)}\n"
             f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
-            f"{'compiled' if self.compile_layers else 'eager'} layers in {self.drafter_dtype}, on "
-            f"{', '.join(map(str, self.drafter_devices))}\n"
-            f"Run: {self.schedule.steps} steps of {self.schedule.batch_size} samples, up to "
-            f"{self.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
-            + f" in each of {self.launch.size} processes"
-            * (self.launch.size > 1)
-        ).replace("in torch.", "in ")
+            f"{'compiled' if self.compile_layers else 'eager'} layers in "
+            f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
+            f"Run: {self.schedule.steps} steps of {self.batch_size} samples, up to "
+            f"{self.recipe.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
+        ) + processes
 
 
 def make_plan(
@@ -178,15 +172,10 @@ def make_plan(
     if continued:
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
-    if config.steps is None:
-        length = (config.epochs or recipe.epochs) * len(samples)
-    else:
-        length = config.steps * batch_size
+    length = recipe.epochs * len(samples) if config.steps is None else config.steps * batch_size
     schedule = Schedule(len(samples), length, batch_size, config.seed)
-    if schedule.steps < first_step:
-        raise InputError(
-            f"the run has taken {first_step} steps, and cannot end at {schedule.steps}"
-        )
+    if (steps := schedule.steps) < first_step:
+        raise InputError(f"the run has taken {first_step} steps, and cannot end at {steps}")
     own_batch = math.ceil(batch_size / launch.size)
 
     drafter_dtype = resolve_dtype(config.dtype, drafter_devices[0])
@@ -207,35 +196,28 @@ def make_plan(
     if config.fp8 != "off":
         _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
-    anchors = config.anchors or recipe.anchors
+    anchors, chunk_slots = recipe.anchors, recipe.chunk_slots
     share = math.ceil(batch_size / (len(drafter_devices) * launch.size))
-    chunk_slots = config.chunk_slots or recipe.chunk_slots
     buckets = ShapeBuckets.up_to(
         tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
         blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
         block_size=drafter.block_size,
-        static=hardware.compile_layers or drafter_devices[0].type == "cuda",
+        static=hardware.compile_layers or hardware.drafter_on_gpu,
     )
-    weighting = "decay" if config.loss_decay else config.position_weights or recipe.position_weights
+    weighting = "decay" if config.loss_decay else recipe.position_weights
     return Plan(
+        **vars(hardware),
         config=config,
         target=target,
         drafter=drafter,
         samples=samples,
-        max_length=hardware.max_length,
         longest_sample=longest_sample,
         schedule=schedule,
-        steps=range(first_step, schedule.steps),
-        launch=launch,
-        target_devices=target_devices,
-        drafter_devices=drafter_devices,
+        steps=range(first_step, steps),
         target_dtype=resolve_dtype(config.dtype, target_devices[0]),
         drafter_dtype=drafter_dtype,
-        compile_layers=hardware.compile_layers,
         buckets=buckets,
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
-        anchors=anchors,
-        learning_rate=config.learning_rate or recipe.learning_rate,
         position_weights=position_weights(weighting, drafter.block_size, config.loss_decay),
         bytes_per_token=bytes_per_token,
         queue_bytes=queue_bytes,

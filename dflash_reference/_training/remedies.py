@@ -4,6 +4,7 @@ import torch
 
 from .._base.errors import InputError, RunError
 
+_NOT_FINITE = "If it recurs at once, move the newest checkpoint away, to go on from an earlier one."
 _MEMORY_REMEDIES = {
     "target": "lower --max-length, --queue-gib or --keep-gib, or give drafters their own GPUs",
     "drafter": "lower --chunk-slots, give --checkpointing, or add --drafter-devices",
@@ -11,17 +12,13 @@ _MEMORY_REMEDIES = {
 
 
 def remedy_for(error: BaseException) -> str | None:
-    """For an error that does not hold its own."""
+    """Suggest a remedy for an error whose message has none."""
     if isinstance(error, FloatingPointError):
-        return (
-            "If it recurs at once, move the newest checkpoint away, to go on from an earlier one."
-        )
+        return _NOT_FINITE
     if not isinstance(error, Exception) or isinstance(error, InputError | RunError):
         return None
-    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    if not is_memory and not any(
-        text in str(error) for text in ("out of memory", "allocate memory")
-    ):
+    says_memory = "out of memory" in str(error) or "allocate memory" in str(error)
+    if not (says_memory or isinstance(error, MemoryError | torch.OutOfMemoryError)):
         return "Remedy: correct the cause above. `dflash-reference doctor` checks the GPUs."
     notes = " ".join(getattr(error, "__notes__", ()))
     stages = [stage for stage in _MEMORY_REMEDIES if f"thread {stage}-" in notes]

@@ -6,6 +6,7 @@ goes forward and backward before the next starts: memory follows the chunk, and 
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,35 +32,34 @@ from .packing import Pack, ShapeBuckets
 _CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": False}
 
 
+@dataclass(kw_only=True)
 class StepFunctions:
-    """Shared by all drafter threads, with no lock around its compiled calls."""
+    """A step's functions, compiled or not. All drafter threads share them, with no lock."""
 
-    def __init__(
-        self,
-        *,
-        compiled: bool,
-        on_gpu: bool,
-        checkpointing: bool = False,
-        cuda_graphs: bool = False,
-    ) -> None:
-        self.cuda_graphs = cuda_graphs
+    compiled: bool
+    on_gpu: bool
+    checkpointing: bool = False
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
         self.context: Callable[..., list[KeysValues]] = _padded_context
-        self.layer: Callable[..., Tensor] = _checkpointed if checkpointing else _run_layer
+        self.layer: Callable[..., Tensor] = _checkpointed if self.checkpointing else _run_layer
         self.softmax: SoftmaxTerms = softmax_terms
-        if compiled:
+        if self.compiled:
             self.context = compile_copy(self.context)
-            self.layer = compile_copy(self.layer, options=_CUDA_GRAPHS if cuda_graphs else None)
+            options = _CUDA_GRAPHS if self.cuda_graphs else None
+            self.layer = compile_copy(self.layer, options=options)
             # An online softmax takes two exponentials for each logit, and is then bound by those.
             softmax = compile_copy(softmax_terms, options={"online_softmax": False})
-            self.softmax = functools.partial(_for_any_rows, softmax)
-        elif on_gpu:  # uncompiled flex_attention builds all the scores
+            self.softmax = functools.partial(_any_rows, softmax)
+        elif self.on_gpu:  # uncompiled flex_attention builds all the scores
             self.layer = functools.partial(self.layer, attend=compile_copy(attend))
 
 
 def _padded_context(
     drafter: Drafter, taps: Tensor, positions: Tensor, rows: int
 ) -> list[KeysValues]:
-    """Attention skips empty tiles, so one length of keys serves every pack at almost no cost."""
+    """Pad the context's keys and values to `rows`: attention skips empty tiles at little cost."""
     padding = (0, 0, 0, rows - taps.shape[0])
     return [
         (F.pad(keys, padding).contiguous(), F.pad(values, padding).contiguous())
@@ -71,17 +71,12 @@ def _run_layer(layer: Layer, *args: Any, **kwargs: Any) -> Tensor:
     return layer.forward(*args, **kwargs)
 
 
-def _checkpointed(*args: Any, **kwargs: Any) -> Tensor:
+def _checkpointed(*args: Any, **kwargs: Any) -> Any:
     # The layers draw no random numbers, so there is no state to restore.
-    output: Tensor = checkpoint(
-        _run_layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs
-    )
-    return output
+    return checkpoint(_run_layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
-def _for_any_rows(
-    softmax: SoftmaxTerms, in_fp8: bool, logits: Tensor, wanted: Tensor | None
-) -> Any:
+def _any_rows(softmax: SoftmaxTerms, in_fp8: bool, logits: Tensor, wanted: Tensor | None) -> Any:
     for matrix in (logits, wanted):
         if matrix is not None:
             torch._dynamo.mark_dynamic(matrix, 0)
@@ -138,27 +133,17 @@ class Replica:
         rows = self._buckets.context_rows[0] if self._buckets.static else len(taps)
         self._await_weights(drafter.context_modules)
         context = self._functions.context(drafter, taps, positions, rows)
-        totals = [
-            [torch.zeros_like(part, dtype=torch.float32) for part in pair] for pair in context
-        ]
+        parts = [part for pair in context for part in pair]
+        totals = [torch.zeros_like(part, dtype=torch.float32) for part in parts]
         for chunk in chunks:
             self._add_chunk(chunk, context, totals, final)
-        self._backward(
-            [part for pair in context for part in pair],
-            [part.to(taps.dtype) for pair in totals for part in pair],
-            [],
-            drafter.context_modules,
-        )
+        self._backward(parts, [each.to(taps.dtype) for each in totals], [], drafter.context_modules)
         return Span(start, Event(self.device))
 
     def _add_chunk(
-        self,
-        chunk: Chunk,
-        context: list[KeysValues],
-        totals: list[list[Tensor]],
-        final: Tensor | None,
+        self, chunk: Chunk, context: list[KeysValues], totals: list[Tensor], final: Tensor | None
     ) -> None:
-        """Run a chunk forward and backward. Add the gradient by the context to `totals`."""
+        """Run a chunk forward and backward. `totals` sum the gradients of `context`, flattened."""
         drafter = self._drafter
         if self._functions.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
@@ -169,10 +154,9 @@ class Replica:
             self._throttle.wait()
             self._await_weights([layer])
             inputs = [tensor.detach().requires_grad_() for tensor in (slots, *context[index])]
-            slots = self._functions.layer(
-                layer, inputs[0], rotation, tuple(inputs[1:]), masks[index]
-            )
-            passes.append((layer, inputs, slots, totals[index]))
+            keys_values = tuple(inputs[1:])
+            slots = self._functions.layer(layer, inputs[0], rotation, keys_values, masks[index])
+            passes.append((layer, inputs, slots, totals[2 * index : 2 * index + 2]))
             return slots
 
         def select_scored(slots: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
-"""What makes a run the same run, when it resumes or spans processes."""
+"""Checks that a run is still the same run, when it resumes or spans processes."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +20,15 @@ _log = logging.getLogger(__name__)
 
 # Settings that decide what is learned. Threads, devices, precision and memory are free to change.
 _SHAPE = ("layers", "taps", "block_size", "sliding_window", "mask_token_id")
-_RECIPE = (
-    "seed",
-    "batch_size",
-    "max_length",
-    "anchors",
-    "position_weights",
-    "loss_decay",
-    "labels",
-    "vocabulary",
-    "thinking",
-)
+_SAMPLING = ("seed", "batch_size", "max_length", "anchors")
+_RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary", "thinking")
 _SCHEDULE = ("steps", "epochs", "learning_rate")  # changed on purpose, to extend or rescue a run
 _SAVING = ("save_every", "keep_checkpoints")  # a default must not delete what the run has kept
+_LASTING = (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
 
 
 def lasting_settings(config: TrainConfig) -> dict[str, Any]:
-    return {
-        name: plain(getattr(config, name)) for name in (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
-    }
+    return {name: plain(getattr(config, name)) for name in _LASTING}
 
 
 def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
@@ -46,11 +36,10 @@ def drafter_shape(config: DrafterConfig) -> dict[str, Any]:
 
 
 def inherit(config: TrainConfig, record: Record) -> TrainConfig:
-    """Defaults depend on the machine, so a setting that is not given keeps the run's value."""
-    lasting = lasting_settings(config)
-    given = {name: value for name, value in lasting.items() if value is not None}
+    """Fill the settings that are not given from the checkpoint: defaults vary by machine."""
+    given = {name: value for name, value in lasting_settings(config).items() if value is not None}
     kept = record.settings | overruled_by(given)
-    unset: dict[str, Any] = {name: kept.get(name) for name in lasting.keys() - given.keys()}
+    unset: dict[str, Any] = {name: kept.get(name) for name in _LASTING if name not in given}
     return dataclasses.replace(config, **unset)
 
 
@@ -66,24 +55,33 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any
         return differences(record.settings, {name: now[name] for name in names})
 
     _refuse_shape(changed(_SHAPE))
-    _refuse(changed(_RECIPE) + differences(record.inputs, inputs), config)
+    check_inputs(record, config, inputs, changed(_RECIPE))
     if changes := changed(_SCHEDULE):
         _log.warning("The learning rate follows a new schedule from here: %s.", "; ".join(changes))
 
 
 def report_other_changes(stored: Path, config: TrainConfig) -> None:
-    """Such as a flag that was forgotten."""
+    """Warn of other settings that differ from the last start's, such as a forgotten flag."""
     with contextlib.suppress(InputError):
         defaults = TrainConfig(target=config.target, data=config.data, out=config.out)
         then, now = stored_settings(defaults) | read_config_file(stored), stored_settings(config)
         names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
-        pair = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
-        if changes := differences(next(pair), next(pair), flag):
+        then, now = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
+        if changes := differences(then, now, flag):
             _log.warning("Since the last start, %s.", "; ".join(changes))
 
 
-def check_inputs(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
-    _refuse(differences(record.inputs, inputs), config)
+def check_inputs(
+    record: Record, config: TrainConfig, inputs: Mapping[str, Any], others: Sequence[str] = ()
+) -> None:
+    """Refuse changed fingerprints, and the changes in `others`, unless --accept-changes."""
+    if changes := "; ".join([*others, *differences(record.inputs, inputs)]):
+        if not config.accept_changes:
+            raise InputError(
+                f"cannot resume: {changes}. Restore that, choose another --out, or go on with "
+                "--accept-changes"
+            )
+        _log.warning("Going on, although %s.", changes)
 
 
 def check_drafter(record: Record, drafter: Mapping[str, Any]) -> None:
@@ -102,13 +100,3 @@ def _refuse_shape(changes: list[str]) -> None:
             f"cannot resume with another shape of drafter: {'; '.join(changes)}. Restore that, or "
             "choose another --out"
         )
-
-
-def _refuse(changes: list[str], config: TrainConfig) -> None:
-    if changes and not config.accept_changes:
-        raise InputError(
-            f"cannot resume: {'; '.join(changes)}. Restore that, choose another --out, or go on "
-            "with --accept-changes"
-        )
-    if changes:
-        _log.warning("Going on, although %s.", "; ".join(changes))

@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 class TrainingRun:
-    """Every process trains. The leader alone validates, logs and saves: all hold the same state."""
+    """Trains in every process. All hold the same state: the leader validates, logs and saves."""
 
     def __init__(
         self, config: TrainConfig, processes: Processes, open_sources: OpenSources
@@ -65,7 +65,7 @@ class TrainingRun:
                 self._logs.close()
 
     def _set_up(self, data: Source, held_out: Source | None) -> None:
-        """Checks come in the order of their cost, and none of them changes the folder."""
+        """Check and load everything, the cheapest checks first, without changing the folder."""
         config, processes = self._config, self._processes
         tensorboard = self._is_leader and uses_tensorboard(config.tensorboard)
         record = processes.gather(self._find_checkpoint() if self._is_leader else None)[0]
@@ -84,9 +84,10 @@ class TrainingRun:
         hardware = choose_hardware(config, info, processes.launch, is_resumed=step > 0)
         samples = tokenize_to_store(data, info, hardware.max_length, scratch)
         self.plan = plan = make_plan(config, info, hardware, samples, step, continued)
-        on_gpu = plan.drafter_devices[0].type == "cuda"
-        if plan.compile_layers or on_gpu:  # where flex_attention is compiled either way
-            require_patches(on_gpu=on_gpu, cuda_graphs=config.cuda_graphs)
+        if (
+            plan.compile_layers or plan.drafter_on_gpu
+        ):  # where flex_attention is compiled either way
+            require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=config.cuda_graphs)
         self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
         drafter = resume.drafter_shape(plan.drafter)
         rows = resume.fingerprint_data(samples.counts)
@@ -103,11 +104,10 @@ class TrainingRun:
             resume.check_inputs(record, config, weights)
         inputs, settings = inputs | rows | weights, resume.lasting_settings(self._resolved)
         resume.check_processes_agree(processes.gather(settings | inputs))
-        self._start = Record(
-            step, record.elapsed_seconds if record else 0.0, settings, inputs, drafter
-        )
+        elapsed = record.elapsed_seconds if record else 0.0
+        self._start = self._logged = Record(step, elapsed, settings, inputs, drafter)
 
-        processes.use_nccl(plan.drafter_devices[0].type == "cuda" and has_own_gpus())
+        processes.use_nccl(plan.drafter_on_gpu and has_own_gpus())
         state = self._load_state() if record else None
         sources, frozen = self._open_sources(plan, targets), self._target.embed_and_head
         self._pipeline = Pipeline(plan, sources, frozen, state, processes, origin.weights)
@@ -122,21 +122,20 @@ class TrainingRun:
     def _find_checkpoint(self) -> Record | None:
         if not self._config.resume:
             return None
+        out = self.folder.path
         if record := self._checkpoints.find_newest_whole():
             _log.info("Resuming after step %d, from %s", record.step, self._checkpoints.last_good)
         elif self.folder.drafter.exists() and self.folder.has_metrics:
             raise InputError(
-                f"{self.folder.path} holds a finished run, and no whole checkpoint to continue it "
-                "from: choose another --out"
+                f"{out} holds a finished run, and no whole checkpoint to continue it from: "
+                "choose another --out"
             )
         else:
-            _log.warning(
-                "%s has no whole checkpoint, so the run starts at step 1.", self.folder.path
-            )
+            _log.warning("%s has no whole checkpoint, so the run starts at step 1.", out)
         return record
 
     def _load_state(self) -> dict[str, Tensor]:
-        """The leader sends it, so that the machines need no disk in common."""
+        """Load on the leader and broadcast, so that the machines need no disk in common."""
         state = self._checkpoints.load_state() if self._is_leader else {}
         shapes = self._processes.gather({name: tensor.shape for name, tensor in state.items()})[0]
         state = state or {name: torch.empty(shape) for name, shape in shapes.items()}
@@ -152,15 +151,12 @@ class TrainingRun:
         self._logs = Logs(self.folder, self._start.step, bool(self._resolved.tensorboard))
 
     def _train(self, on_step: Callable[[StepMetrics], None] | None) -> None:
-        config = self._resolved
-        self._logged = self._start
-        self._checkpointer = Checkpointer(self._checkpoints, config, self._start.step)
-        watchdog = Watchdog(config.stall_seconds)
+        self._checkpointer = Checkpointer(self._checkpoints, self._resolved, self._start.step)
+        watchdog = Watchdog(self._resolved.stall_seconds)
         signals = Signals(watchdog.heartbeat)
 
         def after_step(metrics: StepMetrics) -> None:
-            length = self._validate(metrics.step)
-            metrics = self._log_step(dataclasses.replace(metrics, acceptance_length=length))
+            metrics = self._log_step(metrics, self._validate(metrics.step))
             self._checkpointer.check()
             if self._checkpointer.is_due(metrics.step):
                 self._save()
@@ -170,18 +166,18 @@ class TrainingRun:
 
         with signals.caught():
             with watchdog:
-                self._export(self._take_steps(after_step, signals))
+                self._take_steps(after_step, signals)
+                if self._is_leader:
+                    self._export(self._pipeline.optimizer.master_weights)
             with contextlib.suppress(PeerLost):  # the work is done
                 self._processes.finish()
 
-    def _take_steps(
-        self, after_step: Callable[[StepMetrics], None], signals: Signals
-    ) -> dict[str, Tensor]:
+    def _take_steps(self, after_step: Callable[[StepMetrics], None], signals: Signals) -> None:
         try:
             if self._logs and self._logs.lacks_acceptance:  # the last start stopped before it
                 self._logs.add_acceptance(self._validate(self._start.step))
             trace = self.folder.trace if self._config.profile and self._is_leader else None
-            weights = self._pipeline.run(after_step, trace)
+            self._pipeline.run(after_step, trace)
         except BaseException as error:
             signals.stop_raising()
             is_disk_stuck = isinstance(error, Stalled) and THREAD_NAME in error.threads
@@ -192,18 +188,14 @@ class TrainingRun:
             raise
         signals.stop_raising()
         self._save_last()
-        return weights
 
     def _export(self, weights: dict[str, Tensor]) -> None:
-        if self._is_leader:
-            plan = self.plan
-            if plan.steps and self.folder.drafter.exists():  # its report would be taken for ours
-                with contextlib.suppress(OSError):
-                    self.folder.report.unlink()
-            target, thinking = plan.target.name, plan.config.thinking
-            save_drafter(
-                self.folder.drafter, plan.drafter, weights, target, plan.drafter_dtype, thinking
-            )
+        plan, folder, target = self.plan, self.folder.drafter, self.plan.target.name
+        if plan.steps and folder.exists():  # its report would be taken for ours
+            with contextlib.suppress(OSError):
+                self.folder.report.unlink()
+        thinking = plan.config.thinking
+        save_drafter(folder, plan.drafter, weights, target, plan.drafter_dtype, thinking)
 
     def decode(self) -> Decoded:
         """Measure the final drafter on the held-out prompts, or else on a few training prompts."""
@@ -219,9 +211,9 @@ class TrainingRun:
         _log.info("Step %d: acceptance length %.2f on held-out prompts", step, length)
         return length
 
-    def _log_step(self, metrics: StepMetrics) -> StepMetrics:
+    def _log_step(self, metrics: StepMetrics, length: float | None = None) -> StepMetrics:
         elapsed = self._start.elapsed_seconds + metrics.elapsed_seconds
-        metrics = dataclasses.replace(metrics, elapsed_seconds=elapsed)
+        metrics = dataclasses.replace(metrics, elapsed_seconds=elapsed, acceptance_length=length)
         if self._logs:
             self._logs.add(metrics)
         self._logged = dataclasses.replace(self._start, step=metrics.step, elapsed_seconds=elapsed)

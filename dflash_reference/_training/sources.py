@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 class QueueItem(NamedTuple):
-    """An item of the queue. It is queued as soon as its device has been given the work."""
+    """One sample's hidden states. They are queued as soon as the device has been given the work."""
 
     states: HiddenStates
     arrival: Event | None = None  # wait for this before reading the states
@@ -98,14 +98,14 @@ def live_sources(
     """Open the live target behind a cache in memory, which starts with the `known` answers."""
     taps, soft = plan.drafter.target_layer_ids, plan.config.labels == "target"
     fuse = make_fuser() if plan.compile_target else None
-    kept = {**_places(plan), **_match(known, plan.samples, soft)}
+    kept = {**_reserve_places(plan), **_known_states(known, plan.samples, soft)}
     readers = [TapReader(targets[device], taps, soft, fuse) for device in plan.target_devices]
     if shortcoming := readers[0].shortcoming:
         _log.warning("The target is slow: %s. --keep-gib spares it later epochs.", shortcoming)
     return [InMemory(kept, LiveTarget(plan, reader)) for reader in readers]
 
 
-def _match(
+def _known_states(
     answers: Sequence[AnswerWithStates], samples: TokenStore, with_final: bool
 ) -> dict[int, HiddenStates]:
     """Find the samples whose states are known. Text may come back as other tokens."""
@@ -121,7 +121,7 @@ def _match(
     return found
 
 
-def _places(plan: Plan) -> dict[int, None]:
+def _reserve_places(plan: Plan) -> dict[int, None]:
     """Choose the samples that fit --keep-gib, up front, so that timing plays no part."""
     if not plan.config.keep_gib or plan.schedule.length <= len(plan.samples):
         return {}

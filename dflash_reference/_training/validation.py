@@ -70,9 +70,8 @@ class Validator:
             for prompt in prompts:
                 beat()
                 room = min(longest, limit - len(prompt)) if limit else longest
-                tokens = decode_prompt(
-                    DynamicRunner(target, ()), Sampler(), prompt, room, target.stop_tokens
-                )
+                runner = DynamicRunner(target, ())
+                tokens = decode_prompt(runner, Sampler(), prompt, room, target.stop_tokens)
                 ids = torch.tensor(prompt + tokens)
                 taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
                 self._answers.append(_Reference(prompt, tokens, taps.to("cpu", frozen.head.dtype)))
@@ -85,7 +84,7 @@ class Validator:
 
     @torch.no_grad()
     def decode(self, weights: dict[str, Tensor], about: str) -> Decoded:
-        """What `eval` would find."""
+        """Compute the rounds that greedy speculative decoding would take, as in `eval`."""
         own = {name: weight.to(self._frozen.head) for name, weight in weights.items()}
         drafter = build_drafter(self._plan.drafter, own)
         answers = [
@@ -99,9 +98,8 @@ class Validator:
         device, size = self._frozen.head.device, drafter.config.block_size
         context = drafter.document_context(answer.taps.to(device))
         tokens = torch.tensor(answer.tokens, device=device)
-        for places in torch.arange(len(tokens), device=device).split(
-            max(_SLOTS_AT_ONCE // size, 1)
-        ):
+        blocks_at_once = max(_SLOTS_AT_ONCE // size, 1)
+        for places in torch.arange(len(tokens), device=device).split(blocks_at_once):
             beat()
             blocks = Blocks(len(answer.prompt) + places, torch.zeros_like(places), tokens[places])
             hidden = drafter(context, blocks, self._frozen.embedding)
@@ -110,7 +108,7 @@ class Validator:
 
 
 def _rounds(tokens: list[int], drafts: list[list[int]]) -> list[list[int]]:
-    """A pass yields the drafts that are right, up to the first that is not, and one token more."""
+    """Split an answer into verification passes: the accepted drafts, and one token more."""
     rounds, done = [tokens[:1]], 1
     while done < len(tokens):
         pairs = zip(drafts[done - 1], tokens[done:], strict=False)

@@ -55,7 +55,7 @@ def origin_of(config: TrainConfig, record: Record | None) -> Origin:
 
 
 def _resumed(config: TrainConfig, record: Record) -> Origin:
-    """The checkpoint has all that is needed, so the first drafter may be gone."""
+    """Take the origin from the checkpoint, since the drafter of --init may be gone."""
     values = {name: _with_tuples(value) for name, value in record.drafter.items()}
     shape = ARCHITECTURES[record.drafter["architecture"]].config(**values)
     with contextlib.suppress(InputError):  # only the leader has the folder
@@ -79,7 +79,7 @@ def _with_tuples(value: Any) -> Any:
 def continued_shape(
     stored: DrafterConfig, config: TrainConfig, target: TargetInfo
 ) -> DrafterConfig:
-    """Only the block size may change: the weights have learned all the rest."""
+    """Check the settings against the stored shape, of which only the block size may change."""
     target.check_fits(stored)
     window = stored.used_window or 0
     pairs: dict[str, tuple[Any, Any]] = {

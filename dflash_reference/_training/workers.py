@@ -1,7 +1,8 @@
 """The two kinds of thread: targets fill the queue, and drafters take optimizer steps."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,53 +22,55 @@ from .replica import Replica
 from .sources import HiddenStateSource, QueueItem
 
 
+def group_by_tokens(plan: Plan, positions: Iterable[int], limit: int) -> Iterator[list[int]]:
+    """Group consecutive samples into at most `limit` tokens. A longer sample stands alone."""
+    group: list[int] = []
+    tokens = 0
+    for position in positions:
+        if group and tokens + plan.length_at(position) > limit:
+            yield group
+            group, tokens = [], 0
+        group.append(position)
+        tokens += plan.length_at(position)
+    if group:
+        yield group
+
+
 def target_passes(plan: Plan) -> Iterator[tuple[int, list[int]]]:
-    """Each pass's thread and positions. A pass goes to the thread with the fewest tokens so far."""
+    """Yield each forward pass's thread, which is the least loaded, and its positions."""
     loads = [0] * len(plan.target_devices)
-    for positions, tokens in _fill_passes(plan):
+    for positions in group_by_tokens(plan, plan.positions_left(), plan.target_tokens):
         rank = loads.index(min(loads))
-        loads[rank] += tokens
+        loads[rank] += sum(map(plan.length_at, positions))
         yield rank, positions
 
 
-def _fill_passes(plan: Plan) -> Iterator[tuple[list[int], int]]:
-    positions: list[int] = []
-    tokens = 0
-    for position in plan.positions_left():
-        if positions and tokens + plan.length_at(position) > plan.target_tokens:
-            yield positions, tokens
-            positions, tokens = [], 0
-        positions.append(position)
-        tokens += plan.length_at(position)
-    if positions:
-        yield positions, tokens
-
-
+@dataclass
 class TargetWorker:
-    def __init__(self, plan: Plan, rank: int, source: HiddenStateSource) -> None:
-        self._plan, self._rank, self._source = plan, rank, source
+    plan: Plan
+    rank: int
+    source: HiddenStateSource
 
     def run(self, queue: OrderedQueue[QueueItem], trace: Profiler) -> None:
-        plan = self._plan
         with trace.target_pass():
             self.warm_up()
-        for rank, positions in target_passes(plan):
-            if rank == self._rank:
-                for position in positions:
-                    queue.reserve(position, plan.length_at(position) * plan.bytes_per_token)
+        for rank, positions in target_passes(self.plan):
+            if rank == self.rank:
+                for at in positions:
+                    queue.reserve(at, self.plan.length_at(at) * self.plan.bytes_per_token)
                 with trace.target_pass():
-                    deliveries = self.deliver(positions)
-                for position, delivery in zip(positions, deliveries, strict=True):
-                    queue.put(position, delivery)
+                    items = self.deliver(positions)
+                for position, item in zip(positions, items, strict=True):
+                    queue.put(position, item)
 
     def warm_up(self) -> None:
-        if self._plan.steps:
-            self._source.warm_up()
+        if self.plan.steps:
+            self.source.warm_up()
 
     def deliver(self, positions: list[int]) -> list[QueueItem]:
-        indices = list(map(self._plan.schedule.sample_at, positions))
+        indices = list(map(self.plan.schedule.sample_at, positions))
         distinct = list(dict.fromkeys(indices))
-        found = dict(zip(distinct, self._source.read(distinct), strict=True))
+        found = dict(zip(distinct, self.source.read(distinct), strict=True))
         # A sample that comes twice in one pass is read once, and counted once.
         return [
             found[index] if indices.index(index) == place else found[index]._replace(work=None)
@@ -76,7 +79,7 @@ class TargetWorker:
 
 
 class StepResult(NamedTuple):
-    """One thread's step. Its device may not have got this far yet."""
+    """One drafter thread's results of a step. Its device may still be computing them."""
 
     update: Update
     whole: Span  # from the end of the step before
@@ -85,60 +88,44 @@ class StepResult(NamedTuple):
 
 
 def thread_positions(plan: Plan, step: int) -> list[list[int]]:
-    """Each thread's positions."""
+    """Split this process's share of the step's batch among its drafter threads."""
     return plan.assign(plan.own_positions(step), len(plan.drafter_devices))
 
 
-def split_into_packs(plan: Plan, positions: list[int]) -> list[list[int]]:
-    packs: list[list[int]] = []
-    room = 0
-    for position in positions:
-        length = plan.length_at(position)
-        if length > room:
-            packs.append([])
-            room = plan.buckets.context_rows[0]
-        packs[-1].append(position)
-        room -= length
-    return packs
-
-
+@dataclass
 class DrafterWorker:
-    def __init__(
-        self, plan: Plan, rank: int, replica: Replica, packer: Packer, optimizer: ShardedOptimizer
-    ) -> None:
-        self._plan, self._rank, self._replica = plan, rank, replica
-        self._packer, self._optimizer = packer, optimizer
+    plan: Plan
+    rank: int
+    replica: Replica
+    packer: Packer
+    optimizer: ShardedOptimizer
 
     def run(
         self,
         queue: OrderedQueue[QueueItem],
-        reports: OrderedQueue[StepResult],
+        results: OrderedQueue[StepResult],
         permits: OrderedQueue[None],
         trace: Profiler,
     ) -> None:
-        plan = self._plan
         self.warm_up()
-        previous = Event(self._replica.device)
-        for step in plan.steps:
-            number = step * len(plan.drafter_devices) + self._rank
+        previous = Event(self.replica.device)
+        for step in self.plan.steps:
+            number = step * len(self.plan.drafter_devices) + self.rank
+            await_permit = functools.partial(permits.take, number)
             with trace.drafter_step(step):
-                report = self.step(
-                    step, queue.take, previous, functools.partial(permits.take, number)
-                )
-            reports.put(number, report)
-            previous = report.whole.end
+                result = self.step(step, queue.take, previous, await_permit)
+            results.put(number, result)
+            previous = result.whole.end
 
     def warm_up(self) -> None:
-        """Train on made-up samples of every shape, and throw the gradients away."""
-        plan, buckets = self._plan, self._plan.buckets
-        make_current(self._replica.device)
+        """Compile every shape bucket by training on made-up samples, and discard the gradients."""
+        plan, buckets = self.plan, self.plan.buckets
+        make_current(self.replica.device)
         if not buckets.static or not plan.steps:
             return
         final = torch.ones(TILE, plan.drafter.hidden_size, dtype=plan.drafter_dtype)
-        taps, soft = (
-            final.repeat(1, len(plan.drafter.target_layer_ids)),
-            plan.config.labels == "target",
-        )
+        taps = final.repeat(1, len(plan.drafter.target_layer_ids))
+        finals = [final] if plan.config.labels == "target" else []
         first = plan.samples[0]
         token = first.ids[first.anchor_candidates()[0]]  # which every kind of head has a row for
         for bucket in range(max(len(buckets.context_rows), len(buckets.chunk_blocks))):
@@ -146,12 +133,10 @@ class DrafterWorker:
             blocks = buckets.chunk_blocks[bucket % len(buckets.chunk_blocks)]
             sample = Sample(np.full(length, token), np.ones(length, dtype=bool))
             anchors = np.linspace(0, length - 2, blocks).astype(np.intp)
-            states = HiddenStates(
-                [taps] * (length // TILE), [final] * (length // TILE) if soft else ()
-            )
-            self._replica.accumulate(self._packer.pack([Document(sample, anchors)]), [states])
-        self._replica.reset()
-        Event(self._replica.device).synchronize()
+            states = HiddenStates([taps] * (length // TILE), finals * (length // TILE))
+            self.replica.accumulate(self.packer.pack([Document(sample, anchors)]), [states])
+        self.replica.reset()
+        Event(self.replica.device).synchronize()
 
     def step(
         self,
@@ -160,24 +145,18 @@ class DrafterWorker:
         previous: Event,
         before_update: Callable[[], None] = lambda: None,
     ) -> StepResult:
-        plan, schedule = self._plan, self._plan.schedule
-        work, target_work = [], []
-        for positions in split_into_packs(plan, thread_positions(plan, step)[self._rank]):
-            samples = list(map(plan.sample_at, positions))
-            pack = self._packer.pack(
-                [
-                    Document(sample, schedule.anchors_at(position, sample, plan.anchors))
-                    for position, sample in zip(positions, samples, strict=True)
-                ]
-            )
-            deliveries = list(map(take, positions))
-            for delivery in deliveries:
-                if delivery.arrival:
-                    delivery.arrival.synchronize()
-            work.append(self._replica.accumulate(pack, [each.states for each in deliveries]))
-            target_work += [each.work for each in deliveries if each.work]
-        learning_rate = learning_rate_at(step, schedule.steps, plan.learning_rate)
+        plan, work, target_work = self.plan, [], []
+        own = thread_positions(plan, step)[self.rank]
+        for positions in group_by_tokens(plan, own, plan.buckets.context_rows[0]):
+            pack = self.packer.pack(list(map(plan.document_at, positions)))
+            items = list(map(take, positions))
+            for item in items:
+                if item.arrival:
+                    item.arrival.synchronize()
+            work.append(self.replica.accumulate(pack, [item.states for item in items]))
+            target_work += [item.work for item in items if item.work]
+        learning_rate = learning_rate_at(step, plan.schedule.steps, plan.recipe.learning_rate)
         before_update()
-        update = self._optimizer.step(self._rank, learning_rate)
-        whole = Span(previous, Event(self._replica.device))
+        update = self.optimizer.step(self.rank, learning_rate)
+        whole = Span(previous, Event(self.replica.device))
         return StepResult(update, whole, [*work, update.work], target_work)

@@ -84,7 +84,7 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = learning_rate_at(step, 3, plan.learning_rate)
+        optimizer.param_groups[0]["lr"] = learning_rate_at(step, 3, plan.recipe.learning_rate)
         optimizer.step()
     torch.testing.assert_close(weights, drafter.state_dict(), atol=5e-5, rtol=0)
 
