@@ -18,7 +18,7 @@ def has_own_gpus() -> bool:
 
 
 def _own_gpus() -> range:
-    """Processes that torchrun started on one machine take equal runs of its GPUs."""
+    """Return this process's GPUs: those of a machine are split evenly among its processes."""
     launch = Launch.of_this_process()
     if not has_own_gpus():
         return range(_gpu_count())
@@ -27,7 +27,7 @@ def _own_gpus() -> range:
 
 
 def resolve_device(name: str | None, gpus: range | None = None) -> torch.device:
-    """`cuda:N` counts within `gpus`, which by default are all."""
+    """Parse and check a device's name. `cuda:N` counts within `gpus`, which by default are all."""
     gpus = range(_gpu_count()) if gpus is None else gpus
     if name is None:
         name = "cuda" if gpus else "cpu"
@@ -95,19 +95,18 @@ def check_cpu_compiler() -> None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler:
-        raise InputError(
-            "--compile on the CPU needs a C++ compiler: install g++, or set CXX"
-        ) from None
+        remedy = "install g++, or set CXX"
+        raise InputError(f"--compile on the CPU needs a C++ compiler: {remedy}") from None
 
 
 def make_current(device: torch.device) -> None:
-    """Triton launches on the calling thread's current device, wherever the tensors are."""
+    """Set this thread's current device, where Triton launches wherever the tensors are."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def on_device(device: torch.device) -> torch.cuda.device:
-    """`make_current` for a `with` block."""
+    """Set this thread's current device for a `with` block."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 

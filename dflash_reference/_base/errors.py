@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class RunError(Exception):
-    """The message holds the cause and the remedy, so a traceback would add nothing."""
+    """A failure whose message holds the cause and the remedy, so no traceback is shown."""
 
 
 class WriteError(RunError, OSError):
@@ -17,20 +17,17 @@ class WriteError(RunError, OSError):
 
 
 class Terminated(SystemExit):
-    """A signal, with the status that a shell gives it."""
-
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
-        super().__init__(self.status)
+    """A signal asked the process to stop. `code` is the status that a shell gives it."""
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's message, short enough to quote."""
+    """Shorten another library's message, so that ours can quote it."""
     return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
 
 
 @contextlib.contextmanager
 def writing(what: str) -> Iterator[None]:
+    """Turn an `OSError` into a `WriteError` that names what was written, and the remedy."""
     try:
         yield
     except WriteError:

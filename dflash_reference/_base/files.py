@@ -21,11 +21,8 @@ _BYTES_BETWEEN_SYNCS = 2**30
 
 @contextlib.contextmanager
 def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
-    """Give a file to write, in `scratch` or beside `path`, which then replaces `path`.
-
-    A link stays a link.
-    """
-    path = Path(os.path.realpath(path))
+    """Yield a file to write, in `scratch` or beside `path`, which then replaces `path`."""
+    path = Path(os.path.realpath(path))  # a link stays a link
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +40,7 @@ def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Give a folder to fill, which then takes the place of `folder`."""
+    """Yield a folder to fill, which then takes the place of `folder`."""
     partial = folder.with_name(folder.name + UNFINISHED)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -60,7 +57,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def added_folder(folder: Path) -> Iterator[Path]:
-    """As `new_folder`, but among a user's own files: it removes nothing that was there."""
+    """Yield a folder to fill, which then becomes `folder`. None of a user's files is removed."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(UNFINISHED, dir=folder.parent) as scratch:
         partial = Path(scratch, folder.name)  # the scratch folder itself is for its owner alone
@@ -80,9 +77,8 @@ def locked_folder(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(
-            f"another run is using {folder}: stop that one, or choose another --out"
-        ) from None
+        remedy = "stop that one, or choose another --out"
+        raise InputError(f"another run is using {folder}: {remedy}") from None
     except OSError as error:
         raise InputError(f"cannot write to --out {folder}: {error.strerror}") from None
     try:
@@ -97,7 +93,7 @@ def locked_folder(folder: Path) -> Iterator[None]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Rename it first, so that half of it is never taken for the whole."""
+    """Remove a folder, renaming it first so that half of it is never taken for the whole."""
     aside = folder.with_name(f"{folder.name}.old{UNFINISHED}")
     shutil.rmtree(aside, ignore_errors=True)
     with contextlib.suppress(FileNotFoundError):
@@ -106,13 +102,11 @@ def remove_folder(folder: Path) -> None:
 
 
 def write_json(path: Path, document: object) -> None:
-    write_blocks(path, [json.dumps(document, indent=2).encode() + b"\n"])
+    write_text(path, json.dumps(document, indent=2) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    write_blocks(
-        path, [text.encode(errors="surrogateescape")]
-    )  # it may quote a path that is not UTF-8
+    write_blocks(path, [text.encode(errors="surrogateescape")])  # a path need not be UTF-8
 
 
 def write_blocks(path: Path, blocks: Iterable[bytes | memoryview]) -> int:

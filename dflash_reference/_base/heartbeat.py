@@ -1,4 +1,4 @@
-"""Each thread's signs of life, and the points at which it can safely be interrupted."""
+"""Each thread's heartbeat, and the points at which it can safely be interrupted."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,7 @@ _POLL_SECONDS = 0.1
 
 
 class Heartbeat:
-    """Its thread writes `beats` and `is_waiting`. Any thread may set `interruption`."""
+    """One thread's progress. It sets `beats` and `is_waiting`; others may set `interruption`."""
 
     def __init__(self, thread: threading.Thread, watched: list["Heartbeat"]) -> None:
         self.thread, self.watched = thread, watched
@@ -18,7 +18,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        """Make it the calling thread's."""
+        """Make this the calling thread's heartbeat, and register it with the watchdog."""
         token = _own.set(self)
         self.watched.append(self)
         try:
@@ -41,7 +41,7 @@ def _own_heartbeat() -> Heartbeat:
 
 
 def start_thread(name: str, work: Callable[[], None]) -> Heartbeat:
-    """The new thread joins the caller's watched."""
+    """Start a daemon thread that registers with the caller's watchdog."""
 
     def run() -> None:
         with heartbeat.taken():
@@ -56,14 +56,14 @@ def start_thread(name: str, work: Callable[[], None]) -> Heartbeat:
 
 
 def beat() -> None:
-    """Note progress, and stop here if asked to."""
+    """Send a heartbeat, and raise the thread's interruption if it has one."""
     heartbeat = _own_heartbeat()
     heartbeat.beats += 1
     heartbeat.raise_interruption()
 
 
 def wait_until(attempt: Callable[[float], object]) -> None:
-    """Wait for someone else. `attempt` blocks for up to so many seconds, and is true when done."""
+    """Wait, interruptibly and not as a stall, until `attempt(timeout)` is true."""
     heartbeat = _own_heartbeat()
     heartbeat.is_waiting = True
     try:
@@ -72,3 +72,7 @@ def wait_until(attempt: Callable[[float], object]) -> None:
     finally:
         heartbeat.beats += 1
         heartbeat.is_waiting = False
+
+
+def wait_for(changed: threading.Condition, predicate: Callable[[], object]) -> None:
+    wait_until(lambda seconds: changed.wait_for(predicate, seconds))

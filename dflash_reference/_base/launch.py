@@ -19,5 +19,5 @@ class Launch(NamedTuple):
 
     @property
     def is_leader(self) -> bool:
-        """Only this one reads and writes the run's folder."""
+        """Whether this is the one process that reads and writes the run's folder."""
         return self.rank == 0

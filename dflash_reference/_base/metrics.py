@@ -60,7 +60,7 @@ class Decoded:
 
     @property
     def _yields(self) -> list[int]:
-        """Each answer's first token comes from the prefill, and is no credit to the drafter."""
+        """The tokens of each verification pass. The prefill's is no credit to the drafter."""
         return [len(tokens) for answer in self.answers for tokens in answer.rounds[1:]]
 
     @property

@@ -20,10 +20,10 @@ class HostTensor(NamedTuple):
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, HostTensor]) -> int:
-    """Return the file's CRC-32.
+    """Write a safetensors file, and return its CRC-32.
 
     The library's writer needs each tensor in one piece, and some of its releases copy them all, and
-    hold the interpreter's lock until the file is written.
+    hold the GIL until the file is written.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -33,9 +33,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, HostTensor]) -> int:
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    body = [
-        piece.view(torch.uint8).numpy().data for each in tensors.values() for piece in each.pieces
-    ]
+    body = [piece.view(torch.uint8).numpy().data for _, each in tensors.values() for piece in each]
     return write_blocks(path, [len(text).to_bytes(8, "little"), text, *body])
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn, cast
 
 from .._base.errors import InputError, RunError, Terminated
 from .._base.launch import Launch
@@ -23,21 +23,19 @@ _TRAIN_EXTRA = {
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(allow_abbrev=False, **options)
-
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="dflash-reference", description="Train and try DFlash drafters.")
+    # An abbreviation that works today would break when a later release adds a flag.
+    parser = _Parser("dflash-reference", allow_abbrev=False)
+    parser.description = "Train and try DFlash drafters."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (module.COMMAND for module in _COMMANDS):
-        subparser = commands.add_parser(command.name, help=command.about, description=command.about)
-        subparser.set_defaults(main=command.main)
-        add_flags(subparser, command.fields)
+    for name, about, fields, function in (module.main for module in _COMMANDS):
+        subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        subparser.set_defaults(main=function)
+        add_flags(subparser, fields)
     return parser
 
 
@@ -56,7 +54,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return 2
     except (KeyboardInterrupt, Terminated) as error:
         _print_with_notes("interrupted", error)
-        return error.status if isinstance(error, Terminated) else 130
+        return cast(int, error.code) if isinstance(error, Terminated) else 130
     except (RunError, FloatingPointError) as error:
         _print_with_notes(f"error: {error}", error)
         return 1

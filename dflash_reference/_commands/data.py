@@ -9,7 +9,7 @@ from .._settings.data import DataSettings
 from .._settings.fields import Settings, setting
 from .._settings.recipes import RECIPES
 from .._settings.training import TrainConfig
-from .flags import Command, JsonFlag, flags_of
+from .flags import JsonFlag, command, flags_of
 from .train import ConfigFlag, config_from
 
 _OF_TRAIN = {
@@ -23,7 +23,12 @@ class _Shown(Settings):
     sample: int = setting(1, "show the Nth sample", minimum=1)
 
 
-def _main(config: str | None = None, sample: int = 1, json: bool = False, **flags: Any) -> None:
+_FLAGS = [field for field in flags_of(TrainConfig) if field.name in _OF_TRAIN]
+_FLAGS += flags_of(ConfigFlag, _Shown, JsonFlag)
+
+
+@command("data", "show what training would make of the data", _FLAGS)
+def main(config: str | None = None, sample: int = 1, json: bool = False, **flags: Any) -> None:
     shown, checked = _Shown(sample), config_from(config, {**flags, "out": "unused"})
     source, _ = sources_of(checked)
     source.check()
@@ -36,8 +41,3 @@ def _main(config: str | None = None, sample: int = 1, json: bool = False, **flag
     max_length = checked.max_length or RECIPES[drafter_kind(checked.drafter_devices)].max_length
     summary = summarize(source, target.chat, target.longest_sample(max_length), shown.sample)
     print(dumps(summary.as_json()) if json else summary.as_text())
-
-
-_FLAGS = [field for field in flags_of(TrainConfig) if field.name in _OF_TRAIN]
-_FLAGS += flags_of(ConfigFlag, _Shown, JsonFlag)
-COMMAND = Command("data", "show what training would make of the data", _main, _FLAGS)

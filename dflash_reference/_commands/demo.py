@@ -12,7 +12,7 @@ from .._data.sources import Source
 from .._settings.fields import Settings, setting, setting_of
 from .._settings.training import TrainConfig
 from .evaluate import print_evaluation
-from .flags import Command, flags_of
+from .flags import command, flags_of
 
 _PROMPTS = Path(__file__).with_name("demo_prompts.jsonl")
 
@@ -26,7 +26,8 @@ class DemoConfig(Settings):
     allow_slow_kernels: bool = setting_of(TrainConfig, "allow_slow_kernels")
 
 
-def _main(**flags: Any) -> None:
+@command("demo", "train and measure a small drafter in a few minutes", flags_of(DemoConfig))
+def main(**flags: Any) -> None:
     config = DemoConfig(**flags)
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     unused = (folder for name in names if not (folder := Path("runs", name)).exists())
@@ -34,15 +35,8 @@ def _main(**flags: Any) -> None:
 
     from .demo_stages import run_demo
 
-    drafter, evaluation = run_demo(
-        source, out, config.target, config.seed, config.allow_slow_kernels
-    )
-    print_evaluation(evaluation)
+    drafter, result = run_demo(source, out, config.target, config.seed, config.allow_slow_kernels)
+    print_evaluation(result)
     prompt = "A baker sells 12 loaves for $3 each. How much does the baker earn?"
-    command = [sys.executable, "-m", "dflash_reference", "generate", "--drafter", str(drafter)]
-    print(f"\nThe drafter is in {drafter}. Try it:\n  {shlex.join([*command, prompt])}")
-
-
-COMMAND = Command(
-    "demo", "train and measure a small drafter in a few minutes", _main, flags_of(DemoConfig)
-)
+    words = [sys.executable, "-m", "dflash_reference", "generate", "--drafter", str(drafter)]
+    print(f"\nThe drafter is in {drafter}. Try it:\n  {shlex.join([*words, prompt])}")

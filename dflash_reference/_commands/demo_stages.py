@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,36 +41,23 @@ _HELD_OUT = 4
 _ANSWER_TOKENS = 64
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
-
-
-@dataclass(frozen=True)
-class _Size:
-    """Fixed amounts of work, not a time limit, so that the result depends on the seed alone."""
-
-    dtype: DType
-    prompts: int
-    epochs: int
-
-
-_WITH_FAST_BFLOAT16 = _Size("bfloat16", prompts=1024, epochs=3)
-_WITHOUT = _Size("float32", prompts=448, epochs=3)
+# Fixed amounts of work, not a time limit, so that the result depends on the seed alone.
+_PROMPT_COUNTS, _EPOCHS = {"bfloat16": 1024, "float32": 448}, 3
 
 
 def run_demo(
-    data: Source,
-    out: Path,
-    target_name: str,
-    seed: int,
-    allow_slow_kernels: bool,
+    data: Source, out: Path, target_name: str, seed: int, allow_slow_kernels: bool
 ) -> tuple[Path, Evaluation]:
     device = resolve_device(None)
-    size = _WITH_FAST_BFLOAT16 if has_fast_bfloat16(device) else _WITHOUT
-    if size is _WITHOUT:
+    dtype: DType = "bfloat16" if has_fast_bfloat16(device) else "float32"
+    if dtype == "float32":
         _log.warning(
             "This CPU has no fast bfloat16, so the demo uses fewer prompts and learns less."
         )
+    rows = _PROMPT_COUNTS[dtype] + _HELD_OUT
+    unseen, report = out / "held_out.jsonl", out / "report.html"
     with RunFolder(out).claimed(resume=False):
-        chosen = list(itertools.islice(data.read(need_answers=False), size.prompts + _HELD_OUT))
+        chosen = list(itertools.islice(data.read(need_answers=False), rows))
         held_out = min(_HELD_OUT, max(len(chosen) // 5, 1))
         info = TargetInfo(target_name)
         info.check_kernels([device], allow_slow_kernels)
@@ -78,13 +65,13 @@ def run_demo(
 
         _log.info("1/3 The target answers %d prompts", len(prompts))
         make_current(device)
-        target = Target.load(info, Placement(device, resolve_dtype(size.dtype, device)))
+        target = Target.load(info, Placement(device, resolve_dtype(dtype, device)))
         taps = late_taps(info.config.num_hidden_layers)
         with ProgressDisplay("answer") as display:
             answers = write_answers(target, prompts, _ANSWER_TOKENS, taps, display.count)
         messages = ([_message(info, answer)] for answer in answers)
         _write_rows(out / "answers.jsonl", zip(chosen[:-held_out], messages, strict=True))
-        _write_rows(out / "held_out.jsonl", ((each, []) for each in chosen[-held_out:]))
+        _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))
 
         config = TrainConfig(
             target=target_name,
@@ -93,8 +80,8 @@ def run_demo(
             seed=seed,
             target_devices=[str(device)] * 2,
             drafter_devices=[str(device)] * 2,
-            epochs=size.epochs,
-            dtype=size.dtype,
+            epochs=_EPOCHS,
+            dtype=dtype,
             batch_size=2,
             learning_rate=1e-3,
             taps=taps,
@@ -118,18 +105,12 @@ def run_demo(
     _log.info("3/3 Decoding %d held-out prompts with and without the drafter", held_out)
     with ProgressDisplay("prompt") as display:
         # In bfloat16, rounding would break ties differently in the two ways of decoding.
-        evaluation = evaluate(
-            drafter,
-            out / "held_out.jsonl",
-            dtype="float32",
-            on_prompt=display.count,
-            report=out / "report.html",
-        )
-    return drafter, evaluation
+        result = evaluate(drafter, unseen, dtype="float32", on_prompt=display.count, report=report)
+    return drafter, result
 
 
 def _prompts(info: TargetInfo, conversations: list[Conversation], held_out: int) -> list[list[int]]:
-    """Those to train on. The others are checked too."""
+    """Tokenize the prompts to train on, and check the held-out ones too."""
     if len(conversations) < 2:
         raise InputError("the demo needs at least two prompts: one to train on, one to hold out")
     if text := next((each for each in conversations if each.text is not None), None):
@@ -145,19 +126,18 @@ def _prompts(info: TargetInfo, conversations: list[Conversation], held_out: int)
 
 
 def late_taps(depth: int) -> tuple[int, ...]:
-    """Late layers know most about what comes next."""
+    """Choose taps among the late layers, which know most about what comes next."""
     return tuple(sorted({max(min(round(share * depth), depth - 2), 0) for share in _TAP_DEPTHS}))
 
 
 def narrowed(shape: DrafterConfig) -> DrafterConfig:
-    """On this little data, more steps are worth more than a wide MLP."""
+    """Narrow the MLP: on this little data, more steps are worth more than width."""
     return replace(shape, intermediate_size=min(shape.intermediate_size, shape.hidden_size))
 
 
 def _message(info: TargetInfo, answer: AnswerWithStates) -> Message:
-    text = info.tokenizer.decode(
-        answer.ids if answer.is_cut else answer.ids[:-1], clean_up_tokenization_spaces=False
-    )
+    ids = answer.ids if answer.is_cut else answer.ids[:-1]
+    text = info.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return {"role": "assistant", "content": text, **(CUT_OFF if answer.is_cut else {})}
 
 
@@ -171,7 +151,7 @@ def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
 
 
 def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:
-    """Each conversation's prompt, and what follows it."""
+    """Write each conversation's prompt, and the messages that follow it, as JSONL."""
     with writing(str(path)), path.open("w", encoding="utf-8") as file:
         for conversation, more in rows:
             tools = {"tools": conversation.tools} if conversation.tools else {}

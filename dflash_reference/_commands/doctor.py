@@ -1,14 +1,12 @@
 """`doctor`: check the GPUs and the kernels that hybrid targets need."""
 
-from .flags import Command
+from .flags import command
 
 
-def _main() -> int:
+@command("doctor", "check the GPUs and the kernels that hybrid targets need")
+def main() -> int:
     from .._target.diagnosis import describe, diagnose
 
     found = diagnose()
     print(describe(found))
     return 0 if found.is_healthy else 1
-
-
-COMMAND = Command("doctor", "check the GPUs and the kernels that hybrid targets need", _main)

@@ -17,7 +17,7 @@ from .._data.sources import HELD_OUT, open_source
 from .._settings.data import DataSettings
 from .._settings.decoding import SamplingSettings, SpeculationSettings
 from .._settings.fields import Paths, setting, setting_of
-from .flags import Command, JsonFlag, flags_of, takes
+from .flags import JsonFlag, command, flags_of, takes
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +80,8 @@ def print_evaluation(result: Evaluation) -> None:
         print(f"identical          {share:.2f}  of {result.prompts} outputs equal plain greedy")
 
 
-def _main(json: bool = False, **flags: Any) -> None:
+@command("eval", "compare speculative and plain decoding", flags_of(EvalConfig, JsonFlag))
+def main(json: bool = False, **flags: Any) -> None:
     if json:
         print(dumps(dataclasses.asdict(evaluate(**flags))))
         return
@@ -92,8 +93,3 @@ def _main(json: bool = False, **flags: Any) -> None:
     print_evaluation(evaluation)
     if "report" in flags:
         print(f"The report is in {flags['report']}")
-
-
-COMMAND = Command(
-    "eval", "compare speculative and plain decoding", _main, flags_of(EvalConfig, JsonFlag)
-)

@@ -9,7 +9,7 @@ from .._base.errors import InputError
 from .._formats import FORMATS
 from .._settings.decoding import DrafterSettings
 from .._settings.fields import setting
-from .flags import Command, flags_of, takes
+from .flags import command, flags_of, takes
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,6 @@ def export(config: ExportConfig) -> Path:
     return folder
 
 
-def _main(**flags: Any) -> None:
+@command("export", "write a drafter in another reader's format", flags_of(ExportConfig))
+def main(**flags: Any) -> None:
     print(f"The drafter is in {export(**flags)}. Its README.md says how to serve it.")
-
-
-COMMAND = Command(
-    "export", "write a drafter in another reader's format", _main, flags_of(ExportConfig)
-)

@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from .._settings.fields import Paths, choices_of, flag, setting
 
@@ -16,14 +16,19 @@ _log = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 Config = TypeVar("Config")
 Result = TypeVar("Result")
+Fields = Sequence[dataclasses.Field[Any]]
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     name: str
     about: str
-    main: Callable[..., int | None]  # gets the flags that were given, and may return a status
-    fields: Sequence[dataclasses.Field[Any]] = ()
+    fields: Fields
+    run: Callable[..., int | None]
+
+
+def command(name: str, about: str, fields: Fields = ()) -> Callable[..., Command]:
+    """Make a command of a function that gets the given flags, and may return an exit status."""
+    return functools.partial(Command, name, about, fields)
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ _PARSING: dict[object, dict[str, Any]] = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, fields: Sequence[dataclasses.Field[Any]]) -> None:
+def add_flags(parser: argparse.ArgumentParser, fields: Fields) -> None:
     """Add a flag for each field. One that is not given is absent from the result."""
     has_file = any(field.name == "config" for field in fields)  # which may hold the required ones
     for field in fields:

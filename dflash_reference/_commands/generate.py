@@ -7,7 +7,7 @@ from typing import Any
 from .._data.rows import Conversation
 from .._settings.decoding import SpeculationSettings
 from .._settings.fields import setting
-from .flags import Command, flags_of, takes
+from .flags import command, flags_of, takes
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,8 @@ def generate(config: GenerateConfig) -> Iterator[str]:
     return speculator.stream_text(ids, config.max_new_tokens)
 
 
-def _main(**flags: Any) -> None:
+@command("generate", "answer a prompt by speculative decoding", flags_of(GenerateConfig))
+def main(**flags: Any) -> None:
     for text in generate(**flags):
         print(text, end="", flush=True)
     print()
-
-
-COMMAND = Command(
-    "generate", "answer a prompt by speculative decoding", _main, flags_of(GenerateConfig)
-)

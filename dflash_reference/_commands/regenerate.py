@@ -6,7 +6,7 @@ from .._base.errors import RunError
 from .._regenerate.regenerator import Regenerator
 from .._regenerate.summary import Regeneration
 from .._settings.regenerate import RegenerateConfig
-from .flags import Command, flags_of, takes
+from .flags import command, flags_of, takes
 
 
 @takes(RegenerateConfig)
@@ -19,7 +19,8 @@ def regenerate(config: RegenerateConfig) -> Regeneration:
     return Regenerator(config).run()
 
 
-def _main(**flags: Any) -> None:
+@command("regenerate", "have the target rewrite a dataset's answers", flags_of(RegenerateConfig))
+def main(**flags: Any) -> None:
     from .._report.console import ProgressDisplay
 
     with ProgressDisplay("row") as display:
@@ -29,8 +30,3 @@ def _main(**flags: Any) -> None:
         print(f"The answers are in {result.out}", flush=True)
     if result.remaining:
         raise RunError(f"{result.remaining:,} row(s) remain. Remedy: run the same command again")
-
-
-COMMAND = Command(
-    "regenerate", "have the target rewrite a dataset's answers", _main, flags_of(RegenerateConfig)
-)

@@ -57,54 +57,39 @@ def write_run_report(run: TrainingRun) -> None:
 
 def _write_run_report(run: TrainingRun) -> None:
     folder, plan, drafter = run.folder, run.plan, run.plan.drafter
-    dtype = dtype_name(plan.drafter_dtype)
+    dtype, depth = dtype_name(plan.drafter_dtype), len(drafter.layer_types)
+    taps, tokenizer = list(drafter.target_layer_ids), plan.target.tokenizer
     facts = {
         "Target": plan.target.name,
         "Drafter": str(folder.drafter.absolute()),
-        "Shape": (
-            f"depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
-            f"taps {list(drafter.target_layer_ids)}, {dtype}"
-        ),
+        "Shape": f"depth {depth}, block size {drafter.block_size}, taps {taps}, {dtype}",
         "Training": (
             f"{len(plan.samples):,} samples in batches of {plan.schedule.batch_size}, "
             f"peak learning rate {plan.learning_rate:g}"
         ),
         "Decoding": f"greedy, up to {plan.config.validation_tokens} tokens",
     }
-    write_report(
-        folder.report,
-        run.decode(),
-        tokenizer=plan.target.tokenizer,
-        facts=facts,
-        metrics=folder.metrics,
-        caveat=_FLATTERY if plan.schedule.steps and not run.held_out else None,
-    )
+    caveat = _FLATTERY if plan.schedule.steps and not run.held_out else None
+    decoded, path, metrics = run.decode(), folder.report, folder.metrics
+    write_report(path, decoded, tokenizer=tokenizer, facts=facts, metrics=metrics, caveat=caveat)
 
 
 def write_eval_report(
-    path: Path,
-    settings: SpeculationSettings,
-    target: Target,
-    evaluation: Evaluation,
-    decoded: Decoded,
+    path: Path, config: SpeculationSettings, target: Target, result: Evaluation, decoded: Decoded
 ) -> None:
-    sampling = {
-        "temperature": settings.temperature,
-        "top-k": settings.top_k,
-        "top-p": settings.top_p,
-    }
+    sampling = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
     method = ", ".join(f"{name} {value:g}" for name, value in sampling.items() if value) or "greedy"
     dtype = dtype_name(target.model.dtype)
     facts = {
         "Target": target.info.name,
-        "Drafter": str(settings.drafter),
-        "Decoding": f"{method}, up to {settings.max_new_tokens} tokens, {dtype} on {target.device}",
-        "Speed-up": f"{evaluation.speedup:.2f} times plain decoding",
+        "Drafter": str(config.drafter),
+        "Decoding": f"{method}, up to {config.max_new_tokens} tokens, {dtype} on {target.device}",
+        "Speed-up": f"{result.speedup:.2f} times plain decoding",
     }
-    if evaluation.identical is not None:
-        facts["Equal to plain greedy"] = f"{evaluation.identical:.0%} of the outputs"
+    if result.identical is not None:
+        facts["Equal to plain greedy"] = f"{result.identical:.0%} of the outputs"
     # Only a run's own drafter gets its curves.
-    folder = Path(os.path.expanduser(settings.drafter)).resolve()
+    folder = Path(os.path.expanduser(config.drafter)).resolve()
     run = RunFolder(folder.parent)
     metrics = run.metrics if folder == run.drafter else None
     write_report(path, decoded, tokenizer=target.info.tokenizer, facts=facts, metrics=metrics)

@@ -17,11 +17,13 @@ from .._settings.config_file import read_config_file
 from .._settings.fields import flag, setting
 from .._settings.training import TrainConfig, overruled_by
 from .._training.folder import RunFolder
-from .flags import Command, flags_of
+from .flags import command, flags_of
 
 if TYPE_CHECKING:
     from .._concurrency.processes import Processes
     from .._training.sources import OpenSources
+
+_OnStep = Callable[[StepMetrics], None] | None
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ConfigFlag:
     config: str | None = setting(None, "TOML file of settings; flags override it", metavar="FILE")
 
 
-def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None = None) -> Path:
+def train(config: TrainConfig, *, on_step: _OnStep = None) -> Path:
     """Train a drafter and return its folder. `on_step` is called in the calling thread.
 
     Bad input raises `InputError`. If a thread fails, the others stop and its error is raised here,
@@ -39,11 +41,7 @@ def train(config: TrainConfig, *, on_step: Callable[[StepMetrics], None] | None 
     return train_on(None, config, on_step)
 
 
-def train_on(
-    open_sources: "OpenSources | None",
-    config: TrainConfig,
-    on_step: Callable[[StepMetrics], None] | None,
-) -> Path:
+def train_on(open_sources: "OpenSources | None", config: TrainConfig, on_step: _OnStep) -> Path:
     """Train on the hidden states of these sources. None stands for the live target."""
     folder, launch = RunFolder(config.out), Launch.of_this_process()
     with contextlib.ExitStack() as stack:
@@ -89,7 +87,8 @@ def config_from(file: str | None, flags: dict[str, Any]) -> TrainConfig:
     return TrainConfig(**settings)
 
 
-def _main(config: str | None = None, **flags: Any) -> None:
+@command("train", "train a drafter for a target model", flags_of(ConfigFlag, TrainConfig))
+def main(config: str | None = None, **flags: Any) -> None:
     checked = config_from(config, flags)
 
     from .._report.console import ProgressDisplay
@@ -99,8 +98,3 @@ def _main(config: str | None = None, **flags: Any) -> None:
         drafter = train(checked, on_step=display.step if is_leader else None)
     if is_leader:
         print(f"The drafter is in {drafter}")
-
-
-COMMAND = Command(
-    "train", "train a drafter for a target model", _main, flags_of(ConfigFlag, TrainConfig)
-)

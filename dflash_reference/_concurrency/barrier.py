@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Callable
 
-from .._base.heartbeat import wait_until
+from .._base.heartbeat import wait_for
 from .ordered_queue import Closed
 
 
 class Barrier:
-    """The standard one, aborted just as it opens, stops some threads and not others.
+    """Blocks threads until all have arrived. `_changed` guards every attribute.
 
-    `_changed` guards every attribute.
+    `threading.Barrier`, aborted just as it opens, stops some threads and not others.
     """
 
     def __init__(self, threads: int, on_opening: Callable[[], None] = lambda: None) -> None:
@@ -22,17 +22,13 @@ class Barrier:
     def wait(self) -> None:
         with self._changed:
             before = self._openings
-
-            def is_over() -> bool:
-                return self._closed or self._openings > before
-
             self._arrived += 1
             if self._arrived == self._threads and not self._closed:
                 self._on_opening()
                 self._arrived, self._openings = 0, before + 1
                 self._changed.notify_all()
             try:
-                wait_until(lambda seconds: self._changed.wait_for(is_over, seconds))
+                wait_for(self._changed, lambda: self._closed or self._openings > before)
             except BaseException:
                 self.close()
                 raise

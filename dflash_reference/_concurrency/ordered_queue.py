@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from .._base.heartbeat import wait_until
+from .._base.heartbeat import wait_for
 
 T = TypeVar("T")
 
@@ -55,14 +55,10 @@ class OrderedQueue(Generic[T]):
             return self._ready.pop(number)
 
     def take_all(self, numbers: range) -> list[T]:
-        """All of these unreserved items or none. If all are there, closing does not stop this."""
-
-        def are_ready() -> bool:
-            return all(number in self._ready for number in numbers)
-
+        """Take all of these unreserved items or none. If all are ready, closing is no obstacle."""
         with self._changed:
-            if not are_ready():
-                self._wait(are_ready)
+            if not self._ready.keys() >= (wanted := set(numbers)):
+                self._wait(lambda: self._ready.keys() >= wanted)
             return list(map(self._ready.pop, numbers))
 
     def close(self) -> None:
@@ -78,9 +74,6 @@ class OrderedQueue(Generic[T]):
             return sum(self._sizes.get(number, 0) for number in self._ready) / self._capacity
 
     def _wait(self, condition: Callable[[], bool]) -> None:
-        def is_over() -> bool:
-            return self._closed or condition()
-
-        wait_until(lambda seconds: self._changed.wait_for(is_over, seconds))
+        wait_for(self._changed, lambda: self._closed or condition())
         if self._closed:
             raise Closed

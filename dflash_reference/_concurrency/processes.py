@@ -30,7 +30,7 @@ class PeerLost(RunError, ConnectionError):
 
 
 class Processes:
-    """Host values travel by Gloo, so that no thread waits for a GPU. Alone, nothing travels."""
+    """Collectives, which a lone process skips. Host values use Gloo and never wait for a GPU."""
 
     def __init__(self, launch: Launch | None = None) -> None:
         self.launch = launch or Launch()
@@ -56,7 +56,7 @@ class Processes:
                 self._host = None
 
     def use_nccl(self, is_possible_here: bool) -> None:
-        """Gloo carries the gradients unless every process has GPUs of its own."""
+        """Send gradients by NCCL in place of Gloo, if every process has GPUs of its own."""
         if self._host and all(self.gather(is_possible_here and dist.is_nccl_available())):
             self._gpus = dist.new_group(backend="nccl", timeout=_TIMEOUT)
 
@@ -105,10 +105,10 @@ class Processes:
 
 
 def _fresh_store(launch: Launch) -> Any:
-    """After a restart, torchrun's store still has the old processes' addresses.
+    """Return torchrun's store under a new prefix: after a restart it still has old addresses.
 
-    Machines may count restarts differently, so the leader makes up a prefix, and sends it in reply
-    to each process's own made-up name.
+    Machines may count restarts differently, so the leader makes up the prefix, and sends it in
+    reply to each process's own made-up name.
     """
     store, _, _ = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))  # type: ignore[attr-defined]
     deadline, name = time.monotonic() + _JOIN_TIMEOUT.total_seconds(), uuid.uuid4().hex

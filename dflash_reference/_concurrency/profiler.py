@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .._base.heartbeat import wait_until
+from .._base.heartbeat import wait_for
 from .barrier import Barrier
 
 _log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _SKIPPED_STEPS, _TRACED_STEPS = 2, 3
 
 
 class Profiler:
-    """The main thread starts and stops the profiler, while no other thread is inside an operator.
+    """Traces a few steps. The main thread starts and stops it while no other is in an operator.
 
     Drafter threads wait for it between two steps, and target threads between two passes.
     """
@@ -34,7 +34,7 @@ class Profiler:
     @contextlib.contextmanager
     def target_pass(self) -> Iterator[None]:
         with self._changed:
-            wait_until(lambda seconds: self._changed.wait_for(lambda: not self._paused, seconds))
+            wait_for(self._changed, lambda: not self._paused)
             self._passes += 1
         try:
             with torch.profiler.record_function("target pass"):
@@ -53,7 +53,7 @@ class Profiler:
             yield
 
     def after_steps(self, done: int, is_end: bool) -> None:
-        """For the main thread, once that many steps have been reported."""
+        """Start or stop the trace if that is due. The main thread calls it after `done` steps."""
         if done not in self._switches:
             return
         if not is_end:
@@ -62,7 +62,7 @@ class Profiler:
             if self._profiler is None:
                 self._start()
             else:
-                self._finish()
+                self.close()
         if not is_end:
             self._barrier.wait()
 
@@ -70,18 +70,19 @@ class Profiler:
         self._barrier.close()
 
     def close(self) -> None:
-        """A failed run leaves the trace so far."""
-        if self._profiler:
-            self._finish()
+        """Stop the profiler and write its trace. A failed run leaves the trace so far."""
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            profiler.stop()
+            profiler.export_chrome_trace(str(self._path))
+            _log.info("The trace is in %s. Perfetto or chrome://tracing opens it.", self._path)
 
     @contextlib.contextmanager
     def _targets_paused(self) -> Iterator[None]:
         with self._changed:
             try:
                 self._paused = True
-                wait_until(
-                    lambda seconds: self._changed.wait_for(lambda: not self._passes, seconds)
-                )
+                wait_for(self._changed, lambda: not self._passes)
                 yield
             finally:
                 self._paused = False
@@ -92,10 +93,3 @@ class Profiler:
         profiler = torch.profiler.profile(experimental_config=all_threads)
         profiler.start()
         self._profiler = profiler
-
-    def _finish(self) -> None:
-        assert self._profiler
-        profiler, self._profiler = self._profiler, None
-        profiler.stop()
-        profiler.export_chrome_trace(str(self._path))
-        _log.info("The trace is in %s. Perfetto or chrome://tracing opens it.", self._path)

@@ -24,7 +24,7 @@ class Signals:
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
-        """A handler that the program has set stays in charge, and so does nohup."""
+        """Install the handlers. One that the program has set stays in charge, and so does nohup."""
         usual = {
             # A script's background jobs start with this one ignored.
             "SIGINT": (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler),
@@ -41,7 +41,7 @@ class Signals:
             raise self._received
 
     def stop_raising(self) -> None:
-        """The run is ending anyway, and its last save must finish."""
+        """Defer signals from now on: the run is ending anyway, and its last save must finish."""
         self._is_stopping = True
         self._heartbeat.interruption = None
 
@@ -49,7 +49,7 @@ class Signals:
         is_keyboard = number == signal.SIGINT
         if self._received is None:
             self._first_time = time.monotonic()
-            self._received = KeyboardInterrupt() if is_keyboard else Terminated(number)
+            self._received = KeyboardInterrupt() if is_keyboard else Terminated(128 + number)
             if not self._is_stopping:
                 self._heartbeat.interruption = self._received
         elif is_keyboard and time.monotonic() - self._first_time > _ECHO_SECONDS:

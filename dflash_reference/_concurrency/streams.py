@@ -6,7 +6,6 @@ Every thread computes on its device's default stream. On a CPU, work is done whe
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ _PIECE_BYTES = 2**24
 
 
 class Event:
-    """A point in the work that this thread has given to a device's current stream."""
+    """A CUDA event on a device's current stream, or on a CPU the present time."""
 
     def __init__(self, device: torch.device) -> None:
         self._time, self._event = time.perf_counter(), None
@@ -59,8 +58,8 @@ class Span(NamedTuple):
 class LaunchThrottle:
     """Keeps a thread at most `lead` pieces of work ahead of its GPU.
 
-    Further ahead, CUDA's launch queue fills. A launch then blocks, and some hold the interpreter's
-    lock while they do, which would stall every other thread.
+    Further ahead, CUDA's launch queue fills. A launch then blocks, and some hold the GIL while
+    they do, which would stall every other thread.
     """
 
     def __init__(self, device: torch.device, lead: int) -> None:
@@ -82,10 +81,8 @@ class SideStream:
         # Torch deals streams from a small pool for each priority. CUDA graphs record on the other.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            yield
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
     def upload(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
         """Join host tensors on the device, padded with zeros to `rows`. Call `join` before use."""
@@ -102,7 +99,7 @@ class SideStream:
         return whole
 
     def download(self, matrices: list[Tensor]) -> tuple[list[list[Tensor]], Event]:
-        """Host copies, in pieces, of what is being computed, and the point when they are valid."""
+        """Copy tensors to the host in pieces. Return those, and the event that makes them valid."""
         computed = Event(self.device)
         with self.current():
             computed.wait(self.device)
@@ -115,6 +112,6 @@ class SideStream:
             return copies, Event(self.device)
 
     def join(self) -> None:
-        """Hold the device's later computation until this stream's work so far is done."""
+        """Make the device's later computation wait for this stream's work so far."""
         if self._stream:
             torch.cuda.current_stream(self.device).wait_stream(self._stream)

@@ -1,6 +1,5 @@
 """Threads that live and die together."""
 
-import functools
 import logging
 import threading
 import time
@@ -28,15 +27,15 @@ class ThreadGroup:
         self._failures: list[BaseException] = []
 
     def start(self, name: str, work: Callable[[], None]) -> None:
-        self._heartbeats.append(start_thread(name, functools.partial(self._run, work)))
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                error.add_note(f"Raised in thread {name}.")
+                self._failures.append(error)
+                self._wake_all()
 
-    def _run(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except BaseException as error:
-            error.add_note(f"Raised in thread {threading.current_thread().name}.")
-            self._failures.append(error)
-            self._wake_all()
+        self._heartbeats.append(start_thread(name, run))
 
     def __enter__(self) -> Self:
         return self
@@ -46,20 +45,18 @@ class ThreadGroup:
             for heartbeat in self._heartbeats:
                 heartbeat.thread.join()
         else:
-            self._stop()
+            self._wake_all()
+            for heartbeat in self._heartbeats:
+                heartbeat.interruption = Closed()
+            join_briefly([heartbeat.thread for heartbeat in self._heartbeats])
         if self._failures and (error is None or isinstance(error, Closed)):
             # A thread that was woken by the failure may have ended before the one that failed.
             cause = min(self._failures, key=lambda failure: isinstance(failure, Closed))
             raise cause from cause.__cause__
 
-    def _stop(self) -> None:
-        self._wake_all()
-        for heartbeat in self._heartbeats:
-            heartbeat.interruption = Closed()
-        join_briefly([heartbeat.thread for heartbeat in self._heartbeats])
-
 
 def join_briefly(threads: list[threading.Thread]) -> None:
+    """Wait a few seconds for threads to end, and warn of those that do not."""
     deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))

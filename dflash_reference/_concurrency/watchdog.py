@@ -1,6 +1,5 @@
 """Notices a thread that makes no progress."""
 
-import collections
 import contextlib
 import faulthandler
 import gc
@@ -39,7 +38,7 @@ class Watchdog:
         self._seconds = seconds
         self.heartbeat = Heartbeat(threading.current_thread(), [])
         self._beats: dict[Heartbeat, int] = {}
-        self._still: collections.Counter[Heartbeat] = collections.Counter()  # ticks without a beat
+        self._still: dict[Heartbeat, int] = {}  # ticks without a beat
         self._is_paused, self._ended = False, threading.Event()
         self._stack = contextlib.ExitStack()
 
@@ -69,38 +68,26 @@ class Watchdog:
                 self.tick()
 
     def tick(self) -> None:
-        heartbeats = list(self.heartbeat.watched)
-        beats = {heartbeat: heartbeat.beats for heartbeat in heartbeats}
-        self._still = collections.Counter(
-            {
-                each: self._still[each] + 1
-                for each in heartbeats
-                if self._beats.get(each) == beats[each]
-            }
-        )
-        self._beats = beats
+        """Count each thread's ticks without a beat. On a stall, warn, end the run, then exit."""
+        beats = {each: each.beats for each in list(self.heartbeat.watched)}
+        silent = {each for each, count in beats.items() if self._beats.get(each) == count}
+        still = {each: self._still[each] + 1 if each in silent else 0 for each in beats}
+        self._beats, self._still = beats, still
         # A thread that waits for another is not the one that is stuck.
-        suspects = {
-            heartbeat: self._still[heartbeat]
-            for heartbeat in heartbeats
-            if not heartbeat.is_waiting
-        }
-        ticks = set(suspects.values()) or {min(self._still[heartbeat] for heartbeat in heartbeats)}
-        stalled = [
-            heartbeat.thread.name for heartbeat, still in suspects.items() if still >= _TICKS
-        ]
+        suspects = [each for each in still if not each.is_waiting]
+        ticks = {still[each] for each in suspects} or {min(still.values())}
+        stalled = [each.thread.name for each in suspects if still[each] >= _TICKS]
         if _TICKS in ticks:
             _log.warning("%s.\n%s", self._describe(stalled, 1), _all_stacks())
         if _END * _TICKS in ticks:
             self.heartbeat.interruption = Stalled(stalled, self._describe(stalled, _END))
-        if self._still[self.heartbeat] == _EXIT * _TICKS and not self.heartbeat.is_waiting:
+        if still.get(self.heartbeat) == _EXIT * _TICKS and not self.heartbeat.is_waiting:
             _log.error("The main thread is stuck too, so the process exits. --resume continues.")
             os._exit(1)
 
     def _describe(self, stalled: list[str], periods: int) -> str:
-        who = (
-            " and ".join(stalled) or "Every thread waits, perhaps for another process, and the run"
-        )
+        everyone = "Every thread waits, perhaps for another process, and the run"
+        who = " and ".join(stalled) or everyone
         return f"{who} stalled: no progress for {periods * self._seconds:g} s"
 
 
@@ -121,7 +108,7 @@ def _all_stacks() -> str:
 
 @contextlib.contextmanager
 def stacks_if_frozen(seconds: float) -> Iterator[None]:
-    """The watchdog needs the interpreter's lock, which a hung call may hold. This does not.
+    """Dump all stacks if a hung call holds the GIL, without which the watchdog cannot run.
 
     A process has one such timer, so only a command may use it.
     """

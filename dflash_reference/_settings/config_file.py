@@ -33,7 +33,7 @@ _TEXT: tuple[str, set[type], bool] = ("a string", {str}, False)
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
-    """Keys may have either letter case, and dashes or underscores."""
+    """Read and type-check settings. Keys may have either case, and dashes or underscores."""
     fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainConfig)}
     fields["format_version"] = int
     document, settings = _parse(path), {}
@@ -59,6 +59,7 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
 
 
 def stored_settings(config: TrainConfig) -> dict[str, Any]:
+    """Return the settings that a run's config file keeps, with absolute paths."""
     settings = {}
     for field in dataclasses.fields(config):
         annotation: Any = field.type
@@ -80,25 +81,22 @@ def write_config_file(path: Path, config: TrainConfig) -> None:
 
 
 def _absolute(name: str) -> str:
-    """A hub name stays as it is."""
+    """Make a path or a glob absolute. A hub name stays as it is."""
     path = os.path.expanduser(name)
-    return (
-        os.path.abspath(path) if os.path.exists(path) or glob.glob(path, recursive=True) else name
-    )
+    is_local = os.path.exists(path) or glob.glob(path, recursive=True)
+    return os.path.abspath(path) if is_local else name
 
 
 def _parse(path: str | Path) -> dict[str, Any]:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise InputError(f"--config {path} is over 1 MiB, so it is not a file of settings")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        if len(content) <= _MAX_BYTES:
+            return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"--config {path} is not UTF-8: save it in that encoding") from None
-    except InputError:
-        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"--config {path} is not valid TOML: {one_line(error)}") from None
+    raise InputError(f"--config {path} is over 1 MiB, so it is not a file of settings")

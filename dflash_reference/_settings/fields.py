@@ -66,13 +66,12 @@ def flag(name: str) -> str:
 
 
 def as_paths(paths: Paths) -> list[str]:
-    return [
-        os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [os.fspath(path) for path in listed]
 
 
 def plain(value: Any) -> Any:
-    """A setting in JSON's types. Programs also pass ranges, tuples and NumPy's numbers."""
+    """Convert a setting to JSON's types. Programs also pass ranges, tuples and NumPy's numbers."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(map(plain, value))
     if isinstance(value, os.PathLike):

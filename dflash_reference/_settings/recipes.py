@@ -47,8 +47,3 @@ RECIPES = {
         target_tokens=0,
     ),
 }
-
-
-def by_device(name: str) -> str:
-    """Describe a default for `--help`."""
-    return "{} on CUDA, {} on the CPU".format(*(getattr(each, name) for each in RECIPES.values()))

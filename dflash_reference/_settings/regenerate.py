@@ -50,10 +50,10 @@ class RegenerateConfig(SamplingSettings, DeviceSettings, DataSettings):
 
     @property
     def served_name(self) -> str:
-        return self.model or os.fspath(self.target)
+        return os.fspath(self.model or self.target)
 
     def lasting(self) -> dict[str, Any]:
-        """What must not change when a run resumes. A server's address may."""
+        """Return the settings that must not change when a run resumes. A server's address may."""
         target = os.fspath(self.target)
         if not self.server and os.path.isdir(folder := os.path.expanduser(target)):
             target = os.path.realpath(folder)

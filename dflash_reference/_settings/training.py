@@ -8,7 +8,7 @@ from typing import Any, Literal
 from .._base.errors import InputError
 from .data import DataSettings
 from .fields import DType, Paths, setting
-from .recipes import by_device
+from .recipes import RECIPES
 
 SAVE_MINUTES, KEEP_CHECKPOINTS = 30, 3
 
@@ -19,13 +19,15 @@ _ALTERNATIVES = (
 )
 
 
-def _by_recipe(name: str, about: str, **limits: Any) -> Any:
-    return setting(None, about, shown=by_device(name), **limits)
+def _by_recipe(name: str, about: str, note: str = "", **limits: Any) -> Any:
+    """Declare a setting whose default depends on the device. `--help` adds `note` to that."""
+    cuda, cpu = getattr(RECIPES["cuda"], name), getattr(RECIPES["cpu"], name)
+    return setting(None, about, shown=f"{cuda} on CUDA, {cpu} on the CPU{note}", **limits)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataSettings):
-    """Each field is also a flag of `train`. None means a default that fits target and machine."""
+    """The settings and flags of `train`. None means a default that fits target and machine."""
 
     target: str | Path = setting(MISSING, "hub name or folder of the target model")
     data: Paths = setting(MISSING, "files, folders, globs or hub datasets")
@@ -45,16 +47,13 @@ class TrainConfig(DataSettings):
     max_length: int | None = _by_recipe("max_length", "tokens at which a sample is cut", minimum=2)
     anchors: int | None = _by_recipe("anchors", "blocks drawn from each sample", minimum=1)
     block_size: int | None = _by_recipe("block_size", "tokens per block, with anchor", minimum=2)
-    layers: int | None = setting(
-        None,
-        "the drafter's depth",
-        minimum=1,
-        shown=f"{by_device('layers')}; at most a quarter of the target's",
+    layers: int | None = _by_recipe(
+        "layers", "the drafter's depth", note="; at most a quarter of the target's", minimum=1
     )
-    taps: Sequence[int] | None = setting(
-        None,
+    taps: Sequence[int] | None = _by_recipe(
+        "taps",
         "target layers, from 0, whose output is read",
-        shown=f"{by_device('taps')}, spread from layer 1 to the third from last",
+        note=", spread from layer 1 to the third from last",
     )
     sliding_window: int = setting(2048, "window of all layers but the last; 0: none", minimum=0)
     position_weights: Literal["decay", "dpace"] | None = _by_recipe(
@@ -139,7 +138,7 @@ class TrainConfig(DataSettings):
 
 
 def overruled_by(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What other settings of a file or a checkpoint must become, so as not to conflict."""
+    """Return the values that a file's or a checkpoint's settings need, to agree with `given`."""
     others: dict[str, Any] = {}
     for choices in _ALTERNATIVES:
         if any(given.keys() & choice for choice in choices):

@@ -159,8 +159,9 @@ def test_the_demo_runs_on_its_own_prompts_in_a_new_folder(
     target_folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    for size in ("_WITH_FAST_BFLOAT16", "_WITHOUT"):
-        monkeypatch.setattr(demo_stages, size, demo_stages._Size("float32", prompts=4, epochs=2))
+    monkeypatch.setattr(demo_stages, "has_fast_bfloat16", lambda _device: False)
+    monkeypatch.setattr(demo_stages, "_PROMPT_COUNTS", {"float32": 4})
+    monkeypatch.setattr(demo_stages, "_EPOCHS", 2)
     (tmp_path / "runs" / "demo").mkdir(parents=True)
     assert run(["demo", "--target", str(target_folder("qwen3"))]) == 0
     assert "identical          1.00" in capsys.readouterr().out
