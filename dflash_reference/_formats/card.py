@@ -20,7 +20,7 @@ def model_card(format: Format, export: Export) -> str:
         f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
         f"{config.block_size - 1} tokens in one pass, and this target verifies them:",
         _code("text", target),
-        _shape(config),
+        _shape_table(config),
         "## Serving",
         "Run a command in this folder, or put the folder's path or hub name in the place of `.`.",
     ]
@@ -38,7 +38,7 @@ def model_card(format: Format, export: Export) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _shape(config: DrafterConfig) -> str:
+def _shape_table(config: DrafterConfig) -> str:
     layers = str(len(config.layer_types))
     if sliding := config.layer_types.count(SLIDING):
         layers += f", {sliding} of them with a window of {config.sliding_window} tokens"
@@ -50,12 +50,11 @@ def _shape(config: DrafterConfig) -> str:
         "Mask token": config.mask_token_id,
         "RoPE": f"{rope}, theta {config.rope_theta:.10g}",
     }
-    return "\n".join(
-        ["| Setting | Value |", "|---|---|", *(f"| {name} | {rows[name]} |" for name in rows)]
-    )
+    lines = [f"| {name} | {value} |" for name, value in rows.items()]
+    return "\n".join(["| Setting | Value |", "|---|---|", *lines])
 
 
 def _code(language: str, text: str) -> str:
-    """With a fence that nothing in `text` can close."""
+    """Make a code block, with a fence that nothing in `text` can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"

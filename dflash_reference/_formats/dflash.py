@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from .format import (
-    EXAMPLE_PROMPT,
-    Export,
-    Format,
-    Snippet,
-    blocks_keys,
-    qwen3_keys,
-    shell,
-    vllm_snippet,
-)
+from .config_keys import blocks_keys, qwen3_keys
+from .format import EXAMPLE_PROMPT, Export, Format, Snippet, shell, vllm_snippet
 
 FORMAT_VERSION = 1
 

@@ -35,21 +35,19 @@ class Exported(NamedTuple):
 
 
 def load_drafter(folder: str | Path) -> Exported:
-    """`folder` may also be a hub name, such as z-lab/Qwen3-8B-DFlash-b16."""
-    local = _locate(os.path.expanduser(folder))
+    """Load and check a drafter, from a folder or a hub name such as z-lab/Qwen3-8B-DFlash-b16."""
+    local, failure = _locate(os.path.expanduser(folder)), f"cannot load the drafter in {folder}"
     try:
         document = _read_json(local / "config.json")
-        target, thinking = _remembered(document)
+        target, thinking = _recorded(document)
         config = parse_config(document)
         weights = _read_weights(local)
     except KeyError as error:
-        raise InputError(
-            f"cannot load the drafter in {folder}: config.json has no {error}"
-        ) from None
+        raise InputError(f"{failure}: config.json has no {error}") from None
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
-        raise InputError(f"cannot load the drafter in {folder}: {one_line(error)}") from None
-    if misfit := _misfit(config, weights):
-        raise InputError(f"the weights in {folder} do not fit its config.json: {misfit}")
+        raise InputError(f"{failure}: {one_line(error)}") from None
+    if mismatch := _mismatch(config, weights):
+        raise InputError(f"the weights in {folder} do not fit its config.json: {mismatch}")
     if unknown := unknown_keys(document):
         _log.warning("The drafter %s has settings that are ignored: %s", folder, ", ".join(unknown))
     return Exported(build_drafter(config, weights), target, thinking)
@@ -84,7 +82,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def _remembered(document: dict[str, Any]) -> tuple[str | None, bool | None]:
+def _recorded(document: dict[str, Any]) -> tuple[str | None, bool | None]:
     ours = document.get("dflash_reference") or {}
     if ours.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise ValueError("a newer release wrote it, so upgrade this package")
@@ -109,7 +107,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def _misfit(config: DrafterConfig, weights: dict[str, Tensor]) -> str | None:
+def _mismatch(config: DrafterConfig, weights: dict[str, Tensor]) -> str | None:
     expected = build_drafter(config).state_dict()
     if extra := weights.keys() - expected.keys():
         return f"{_first_of(extra)} would not be used"

@@ -56,7 +56,7 @@ _LARGEST_NUMBER = 2**62
 
 
 def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
-    """Raises KeyError for a missing key, and ValueError for a value that we cannot follow."""
+    """Build the config. A missing key raises KeyError, and an unsupported value ValueError."""
     if "speculators_config" in document or document.get("model_type") == "muse_glimmer_assistant":
         raise ValueError("it is in the format of speculators or transformers, not in z-lab's")
     nested = _without_nulls(document.get("dflash_config"))
@@ -85,9 +85,8 @@ def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
 
 def unknown_keys(document: Mapping[str, Any]) -> list[str]:
     given = _without_nulls(document)
-    return sorted(
-        given.keys() - _keys_of(_architecture(given)) - _UNDERSTOOD - _HARMLESS - _CHECKED
-    )
+    known = _keys_of(_architecture(given)) | _UNDERSTOOD | _HARMLESS | _CHECKED
+    return sorted(given.keys() - known)
 
 
 def _architecture(flat: Mapping[str, Any]) -> str:
@@ -144,11 +143,11 @@ def _layer_types(flat: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _rope(flat: Mapping[str, Any]) -> tuple[float, Scaling]:
-    """In transformers' order of precedence. Readers differ on a missing theta, so it is needed."""
+    """Read theta and scaling, with transformers' precedence. Readers differ on a default theta."""
     values = _without_nulls(flat.get("rope_scaling") or flat.get("rope_parameters"))
     theta = values.pop("rope_theta") if "rope_theta" in values else flat["rope_theta"]
-    if (share := values.pop("partial_rotary_factor", 1)) != 1:
-        raise _unsupported("partial_rotary_factor", share)
+    if (factor := values.pop("partial_rotary_factor", 1)) != 1:
+        raise _unsupported("partial_rotary_factor", factor)
     kind = values.setdefault("rope_type", values.pop("type", "default"))
     if kind == "default":
         for name in sorted(values.keys() - {"rope_type"}):
@@ -160,7 +159,7 @@ def _rope(flat: Mapping[str, Any]) -> tuple[float, Scaling]:
 
 
 def _check_sizes(config: DrafterConfig) -> None:
-    """Those that the tensors' shapes cannot give away."""
+    """Check the sizes that the tensors' shapes cannot contradict."""
     if config.block_size < 2:
         raise ValueError(f"block_size cannot be {config.block_size}")
     if not (config.layer_types and config.target_layer_ids):

@@ -1,9 +1,7 @@
 """Writes a drafter's folder: at the end of training, or from another folder in any format."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -22,25 +20,27 @@ from .dflash import DFLASH_FORMAT
 from .format import Export, Format
 from .loading import choose_target, load_drafter
 
+_Weights = dict[str, Tensor]
+
 
 def save_drafter(
     folder: Path,
     config: DrafterConfig,
-    weights: dict[str, Tensor],
+    weights: _Weights,
     target: str,
     dtype: torch.dtype,
     thinking: bool | None = None,
 ) -> None:
     """Write a drafter in z-lab's format, in the place of any earlier `folder`."""
-    config, weights = _with_rising_taps(config, weights)
+    config, weights = _with_sorted_taps(config, weights)
     export = Export(config, _class_name(config), dtype_name(dtype), target, thinking)
-    _write(folder, new_folder, DFLASH_FORMAT, export, weights)
+    _write(folder, DFLASH_FORMAT, export, weights, replace=True)
 
 
 def convert(settings: DrafterSettings, out: Path, format: Format) -> None:
     """Write a stored drafter to the new folder `out`."""
-    drafter, remembered, thinking = load_drafter(settings.drafter)
-    name = choose_target(settings.target, remembered, settings.drafter)
+    drafter, recorded, thinking = load_drafter(settings.drafter)
+    name = choose_target(settings.target, recorded, settings.drafter)
     try:
         info = TargetInfo(name, settings.trust_remote_code)
     except InputError as error:
@@ -48,21 +48,17 @@ def convert(settings: DrafterSettings, out: Path, format: Format) -> None:
             raise
         raise InputError(f"{error}. If the drafter's target has moved, give --target") from error
     info.check_fits(drafter.config)
-    format.check_target(info)
-    config, weights = _with_rising_taps(drafter.config, drafter.state_dict())
+    config, weights = _with_sorted_taps(drafter.config, drafter.state_dict())
     dtype = functools.reduce(torch.promote_types, {weight.dtype for weight in weights.values()})
-    classes = info.stored_config.get("architectures") or []
-    export = Export(config, _class_name(config), dtype_name(dtype), info.name, thinking, classes)
-    _write(out, added_folder, format, export, weights)
+    export = Export(config, _class_name(config), dtype_name(dtype), info.name, thinking, info)
+    _write(out, format, export, weights, replace=False)
 
 
 def _class_name(config: DrafterConfig) -> str:
     return ARCHITECTURES[config.architecture].class_name
 
 
-def _with_rising_taps(
-    config: DrafterConfig, weights: dict[str, Tensor]
-) -> tuple[DrafterConfig, dict[str, Tensor]]:
+def _with_sorted_taps(config: DrafterConfig, weights: _Weights) -> tuple[DrafterConfig, _Weights]:
     """Sort the taps, and `fc` to match: vLLM and SGLang join them in the layers' order."""
     taps = config.target_layer_ids
     order = sorted(range(len(taps)), key=taps.__getitem__)
@@ -71,13 +67,8 @@ def _with_rising_taps(
     return config, {**weights, "fc.weight": fusion}
 
 
-def _write(
-    folder: Path,
-    create: Callable[[Path], contextlib.AbstractContextManager[Path]],
-    format: Format,
-    export: Export,
-    weights: dict[str, Tensor],
-) -> None:
+def _write(folder: Path, format: Format, export: Export, weights: _Weights, replace: bool) -> None:
+    create = new_folder if replace else added_folder
     document, dtype = format.config(export), getattr(torch, export.dtype)
     renamed = {format.tensor_names.get(name, name): weight for name, weight in weights.items()}
     tensors = {

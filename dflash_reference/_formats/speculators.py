@@ -1,24 +1,15 @@
 """The format of the speculators package, which vLLM also reads."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._drafters.config import FULL
-from .format import (
-    NO_FLAG_HELPS,
-    USE_FULL_LAYERS,
-    Export,
-    Format,
-    inexpressible,
-    qwen3_keys,
-    vllm_snippet,
-)
-
-if TYPE_CHECKING:
-    from .._target.info import TargetInfo
+from .config_keys import qwen3_keys
+from .format import USE_FULL_LAYERS, Export, Format, inexpressible, vllm_snippet
 
 
 def _config(export: Export) -> dict[str, Any]:
-    config, dtype = export.config, export.dtype
+    config, dtype, target = export.config, export.dtype, export.target_info
+    assert target
     # speculators applies the format's one flag to sliding layers, and vLLM applies it to all.
     is_causal = any(config.causal_layers)
     if is_causal and FULL in config.layer_types:
@@ -28,6 +19,9 @@ def _config(export: Export) -> dict[str, Any]:
             else "it has one causal flag, so vLLM would make the full layers causal too"
         )
         raise inexpressible("speculators", reason, USE_FULL_LAYERS)
+    if target.skeleton().get_output_embeddings().bias is not None:
+        raise inexpressible("speculators", "it would leave out the bias of the target's head")
+    classes = list(target.stored_config.get("architectures") or [])
     return {
         "architectures": [export.class_name],
         "speculators_model_type": "dflash",
@@ -48,18 +42,9 @@ def _config(export: Export) -> dict[str, Any]:
             "proposal_methods": [
                 {"proposal_type": "greedy", "speculative_tokens": config.block_size - 1}
             ],
-            "verifier": {
-                "name_or_path": export.target,
-                "architectures": list(export.target_classes),
-            },
+            "verifier": {"name_or_path": export.target, "architectures": classes},
         },
     }
-
-
-def _check_target(target: "TargetInfo") -> None:
-    if target.skeleton().get_output_embeddings().bias is not None:
-        reason = "it would leave out the bias of the target's head"
-        raise inexpressible("speculators", reason, NO_FLAG_HELPS)
 
 
 SPECULATORS_FORMAT = Format(
@@ -67,5 +52,4 @@ SPECULATORS_FORMAT = Format(
     readers="speculators and vLLM",
     config=_config,
     snippets=lambda export: {"vLLM": vllm_snippet(export)},
-    check_target=_check_target,
 )

@@ -1,28 +1,20 @@
 """The format of transformers' assistant model, for its `generate`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .format import (
-    EXAMPLE_PROMPT,
-    NO_FLAG_HELPS,
-    USE_FULL_LAYERS,
-    Export,
-    Format,
-    Snippet,
-    blocks_keys,
-    inexpressible,
-    layers_keys,
-)
-
-if TYPE_CHECKING:
-    from .._target.info import TargetInfo
+from .config_keys import blocks_keys, layers_keys
+from .format import EXAMPLE_PROMPT, USE_FULL_LAYERS, Export, Format, Snippet, inexpressible
 
 
 def _config(export: Export) -> dict[str, Any]:
-    config, dtype = export.config, export.dtype
+    config, dtype, target = export.config, export.dtype, export.target_info
+    assert target
     if any(config.causal_layers):
         reason = "its layers are never causal within a block, and this drafter has some that are"
         raise inexpressible("transformers", reason, USE_FULL_LAYERS)
+    if hasattr(target.skeleton().get_input_embeddings(), "embed_scale"):
+        reason = "it would scale the target's embedding, which the drafter learned unscaled"
+        raise inexpressible("transformers", reason)
     window = config.used_window
     return {
         "architectures": ["MuseGlimmerAssistantModel"],
@@ -56,18 +48,11 @@ print(tokenizer.decode(output[0]))"""
     return {"transformers": Snippet("python", script)}
 
 
-def _check_target(target: "TargetInfo") -> None:
-    if hasattr(target.skeleton().get_input_embeddings(), "embed_scale"):
-        reason = "it would scale the target's embedding, which the drafter learned unscaled"
-        raise inexpressible("transformers", reason, NO_FLAG_HELPS)
-
-
 TRANSFORMERS_FORMAT = Format(
     name="transformers",
     readers="its generate",
     config=_config,
     snippets=_snippets,
-    check_target=_check_target,
     tensor_names={
         "fc.weight": "encoder.fc.weight",
         "hidden_norm.weight": "encoder.output_norm_enc.weight",
