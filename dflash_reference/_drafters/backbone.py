@@ -1,7 +1,7 @@
 """What all drafter architectures share: fused taps as context, and layers that fill blocks."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import DrafterConfig
-from .layers import KeysValues, Layer, rotation_at
+from .layers import KeysValues, Layer
 from .masks import Blocks, dense_mask, tiled_mask, visible_keys
-from .rope import Rotation
+from .rope import Rotation, rotation_at
 
 # Runs one layer: from its index, the layer, its input and the rotation, to its output.
 RunLayer = Callable[[int, Any, Tensor, Rotation], Tensor]
@@ -27,11 +27,11 @@ class EmbedAndHead:
     head_bias: Tensor | None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`hidden` must be 2-D: on a CPU, a sliced 3-D input makes this 20 times slower."""
+        """Apply the head to 2-D `hidden`. On a CPU, a sliced 3-D input is 20 times slower."""
         return F.linear(hidden, self.head, self.head_bias)
 
     def greedy_tokens(self, hidden: Tensor) -> Tensor:
-        """For a block's few rows, this order of factors is four times faster on a CPU in fp32."""
+        """Take each row's argmax. For few rows, this matmul order is 4x faster on a CPU in fp32."""
         logits = self.head @ hidden.T
         return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
 
@@ -52,6 +52,9 @@ class Drafts(NamedTuple):
 
     def first(self, count: int) -> "Drafts":
         return Drafts(self.tokens[:count], None if self.probs is None else self.probs[:count])
+
+
+Draw = Callable[[Tensor], Drafts]  # samples a draft from each row of logits
 
 
 class Drafter(nn.Module, abc.ABC):
@@ -78,24 +81,20 @@ class Drafter(nn.Module, abc.ABC):
         return [self.norm]
 
     def context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
-        """Each layer's keys and values for rows of taps, [S, taps * hidden]."""
+        """Compute each layer's keys and values for rows of taps, [S, taps * hidden]."""
         fused, rotation = self.hidden_norm(self.fc(taps)), rotation_at(positions, self.config)
         return [layer.self_attn.keys_values(fused, rotation) for layer in self.layers]
 
     def masked_blocks(self, blocks: Blocks, embedding: Tensor) -> tuple[Tensor, Rotation]:
-        """The first layer's input, [blocks * block_size, hidden], and every layer's rotation."""
-        size = self.config.block_size
-        tokens = F.pad(
-            blocks.anchor_tokens[:, None], (0, size - 1), value=self.config.mask_token_id
-        )
+        """Embed the blocks' tokens, [blocks * block_size, hidden], and compute their rotation."""
+        size, mask_token = self.config.block_size, self.config.mask_token_id
+        tokens = F.pad(blocks.anchor_tokens[:, None], (0, size - 1), value=mask_token).flatten()
         anchors = blocks.anchors - blocks.document_starts
         positions = anchors[:, None] + torch.arange(size, device=anchors.device)
-        return F.embedding(tokens.flatten(), embedding), rotation_at(
-            positions.flatten(), self.config
-        )
+        return F.embedding(tokens, embedding), rotation_at(positions.flatten(), self.config)
 
     def layer_masks(self, blocks: Blocks, length: int, tiled: bool) -> list[Any]:
-        """Each layer's mask over `length` context rows. Layers of one kind share theirs."""
+        """Build each layer's mask over `length` context rows. Layers of one kind share theirs."""
         build = tiled_mask if tiled else dense_mask
         size, is_causal = self.config.block_size, self.config.is_causal
         by_window = {
@@ -136,15 +135,11 @@ class Drafter(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def propose(
-        self,
-        hidden: Tensor,
-        anchors: Sequence[int],
-        frozen: EmbedAndHead,
-        sample: Callable[[Tensor], Drafts] | None = None,
+        self, hidden: Tensor, anchors: list[int], frozen: EmbedAndHead, sample: Draw | None = None
     ) -> Drafts:
         """Turn filled blocks and their anchor tokens into drafts, one block after another.
 
-        `sample` draws from rows of logits. Without it, the drafts are greedy.
+        Without `sample`, the drafts are greedy.
         """
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -68,7 +68,7 @@ class DrafterConfig:
 
     @property
     def used_window(self) -> int | None:
-        """None if no layer slides, whatever `sliding_window` says."""
+        """The window in use: None if no layer slides, whatever `sliding_window` says."""
         return self.sliding_window if SLIDING in self.layer_types else None
 
     @property

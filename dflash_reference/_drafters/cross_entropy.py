@@ -18,9 +18,9 @@ SoftmaxTerms = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Ten
 
 
 def softmax_terms(
-    in_fp8: bool, logits: Tensor, wanted: Tensor | None
+    in_fp8: bool, logits: Tensor, teacher: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | Fp8]:
-    """All the work on whole rows of logits: it is bound by memory, so it should be one kernel.
+    """Do all the work on whole rows of logits. It is memory-bound, so it should be one kernel.
 
     Given the target's logits, return the loss, 1, and the difference of the two softmaxes.
     Otherwise return the log-sum-exp, and the softmax's denominator and numerators.
@@ -28,15 +28,15 @@ def softmax_terms(
     largest = logits.amax(-1, keepdim=True).float()
     matrix = (logits - largest).exp()
     denominator = matrix.sum(-1, keepdim=True)
-    figure = largest + denominator.log()
-    if wanted is not None:
-        wanted = wanted.softmax(-1, dtype=torch.float32)
-        figure = figure - (wanted * logits).sum(-1, keepdim=True)
-        matrix, denominator = matrix / denominator - wanted, torch.ones_like(denominator)
+    reduced = largest + denominator.log()
+    if teacher is not None:
+        teacher = teacher.softmax(-1, dtype=torch.float32)
+        reduced = reduced - (teacher * logits).sum(-1, keepdim=True)
+        matrix, denominator = matrix / denominator - teacher, torch.ones_like(denominator)
     if in_fp8:
-        return figure, denominator, to_fp8(matrix, GRADIENTS, bound=matrix.new_ones(()))
+        return reduced, denominator, to_fp8(matrix, GRADIENTS, bound=matrix.new_ones(()))
     # Not in place: Inductor would write a new matrix all the same, and then copy it.
-    return figure, denominator, matrix.to(logits.dtype)
+    return reduced, denominator, matrix.to(logits.dtype)
 
 
 class LinearCrossEntropy:
@@ -45,56 +45,46 @@ class LinearCrossEntropy:
     def __init__(
         self, frozen: EmbedAndHead, in_fp8: bool = False, softmax: SoftmaxTerms = softmax_terms
     ) -> None:
-        self.frozen, self._softmax = frozen, softmax
-        self._most_rows = max(
-            _MOST_LOGITS[frozen.head.device.type] // len(frozen.head), ROW_MULTIPLE
-        )
-        self._fp8_heads = None
-        if in_fp8:
-            head = to_fp8(frozen.head, VALUES)
-            self._fp8_heads = head, head.transposed()
+        self.frozen, self._softmax, head = frozen, softmax, frozen.head
+        self._max_rows = max(_MOST_LOGITS[head.device.type] // len(head), ROW_MULTIPLE)
+        fp8_head = to_fp8(head, VALUES) if in_fp8 else None
+        self._fp8_heads = None if fp8_head is None else (fp8_head, fp8_head.transposed())
 
     @torch.no_grad()
     def __call__(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and the gradient of their weighted sum by `hidden`.
+        """Return each row's loss, and the gradient of their weighted sum by `hidden`.
 
         `labels` holds head rows, [rows], or the target's final hidden states, [rows, hidden].
         """
         score = self._score_soft if labels.is_floating_point() else self._score_hard
-        parts = math.ceil(len(hidden) / self._most_rows)
+        parts = math.ceil(len(hidden) / self._max_rows)
         size = math.ceil(len(hidden) / parts / ROW_MULTIPLE) * ROW_MULTIPLE
         losses, gradient = torch.empty_like(weights), torch.empty_like(hidden)
         for start in range(0, len(hidden), size):
-            part = slice(start, start + size)
-            losses[part, None], gradient[part] = score(
-                hidden[part], labels[part], weights[part, None]
-            )
+            at = slice(start, start + size)
+            losses[at, None], gradient[at] = score(hidden[at], labels[at], weights[at, None])
         return losses, gradient
 
     def _score_soft(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        losses, _, gradient = self._softmax_and_project(
-            self._logits(hidden), self.frozen.logits(final)
-        )
+        losses, _, gradient = self._softmax_matmul(self._logits(hidden), self.frozen.logits(final))
         return losses, gradient * weights
 
     def _score_hard(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Weigh the label against all its rivals, so that a nearly certain one loses no digits."""
+        """Score hard labels. For numerical stability near p = 1, the sum leaves the label out."""
         logits = self._logits(hidden)
         own = logits.gather(1, labels[:, None])
         logits.scatter_(1, labels[:, None], torch.finfo(logits.dtype).min)
-        rivals, denominator, rivals_rows = self._softmax_and_project(logits, None)
-        pull = weights * (rivals - own).sigmoid()
+        others, denominator, other_rows = self._softmax_matmul(logits, None)
+        scale = weights * (others - own).sigmoid()
         own_rows = self.frozen.head.index_select(0, labels)
-        return F.softplus(rivals - own), (rivals_rows / denominator).sub_(own_rows).mul_(pull)
+        return F.softplus(others - own), (other_rows / denominator).sub_(own_rows).mul_(scale)
 
-    def _softmax_and_project(
-        self, logits: Tensor, wanted: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        figure, denominator, matrix = self._softmax(self._fp8_heads is not None, logits, wanted)
+    def _softmax_matmul(self, logits: Tensor, teacher: Tensor | None) -> tuple[Tensor, ...]:
+        reduced, denominator, matrix = self._softmax(self._fp8_heads is not None, logits, teacher)
         if isinstance(matrix, Tensor):
-            return figure, denominator, matrix @ self.frozen.head
+            return reduced, denominator, matrix @ self.frozen.head
         assert self._fp8_heads
-        return figure, denominator, fp8_linear(matrix, self._fp8_heads[1], logits.dtype)
+        return reduced, denominator, fp8_linear(matrix, self._fp8_heads[1], logits.dtype)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._fp8_heads is None:

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .config import DrafterConfig
 from .linear import Linear
-from .rope import Rotation, rotation_of
+from .rope import Rotation
 
 KeysValues = tuple[Tensor, Tensor]  # each [key heads, rows, head_dim]
 Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
@@ -25,10 +25,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) 
     output = flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
     assert isinstance(output, Tensor)
     return output
-
-
-def rotation_at(positions: Tensor, config: DrafterConfig) -> Rotation:
-    return rotation_of(positions, config.head_dim, config.rope_theta, config.rope_scaling)
 
 
 class Attention(nn.Module):
@@ -57,17 +53,14 @@ class Attention(nn.Module):
         self, slots: Tensor, rotation: Rotation, context: KeysValues, mask: Any, attend: Attend
     ) -> Tensor:
         query = self.norm_and_rotate(self.q_norm, self._heads(self.q_proj(slots)), rotation)
-        key, value = append_rows(context, self.keys_values(slots, rotation))
+        own = self.keys_values(slots, rotation)
+        key, value = torch.cat([context[0], own[0]], 1), torch.cat([context[1], own[1]], 1)
         mixed = attend(query[None], key[None], value[None], mask)[0]
         output: Tensor = self.o_proj(mixed.transpose(0, 1).flatten(1))
         return output
 
     def _heads(self, rows: Tensor) -> Tensor:
         return rows.view(len(rows), -1, self.head_dim).transpose(0, 1)
-
-
-def append_rows(earlier: KeysValues, later: KeysValues) -> KeysValues:
-    return torch.cat([earlier[0], later[0]], 1), torch.cat([earlier[1], later[1]], 1)
 
 
 class SwiGLU(nn.Module):
@@ -98,7 +91,7 @@ class Layer(nn.Module):
         mask: Any,
         attend: Attend = attend,
     ) -> Tensor:
-        """`slots` is [Q, hidden], and so is the result. No layer updates the context."""
+        """Update `slots`, [Q, hidden]. No layer updates the context."""
         slots = slots + self.self_attn(self.input_layernorm(slots), rotation, context, mask, attend)
         output: Tensor = slots + self.mlp(self.post_attention_layernorm(slots))
         return output

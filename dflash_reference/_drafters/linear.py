@@ -1,4 +1,4 @@
-"""The large matrix products, and two faster ways to train through them."""
+"""Linear layers whose matmuls can run in FP8, or with fused gradient accumulation."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need range over precision
-FP8_MULTIPLE = 16  # of every width in an FP8 product
+FP8_MULTIPLE = 16  # of every width in an FP8 matmul
 
 
 class Linear(nn.Linear):
@@ -83,16 +83,16 @@ class _Fp8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
         ctx.total = total
-        small_rows, small_weight = to_fp8(rows, VALUES), to_fp8(weight, VALUES)
-        ctx.save_for_backward(*small_rows, *small_weight)
-        return fp8_linear(small_rows, small_weight, rows.dtype)
+        fp8_rows, fp8_weight = to_fp8(rows, VALUES), to_fp8(weight, VALUES)
+        ctx.save_for_backward(*fp8_rows, *fp8_weight)
+        return fp8_linear(fp8_rows, fp8_weight, rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         rows, weight = Fp8(*ctx.saved_tensors[:2]), Fp8(*ctx.saved_tensors[2:])
-        small, dtype = to_fp8(gradient[0].contiguous(), GRADIENTS), gradient[0].dtype
-        by_rows = fp8_linear(small, weight.transposed(), dtype)
-        by_weight = fp8_linear(small.transposed(), rows.transposed(), dtype)
+        by_output, dtype = to_fp8(gradient[0].contiguous(), GRADIENTS), gradient[0].dtype
+        by_rows = fp8_linear(by_output, weight.transposed(), dtype)
+        by_weight = fp8_linear(by_output.transposed(), rows.transposed(), dtype)
         if ctx.total is None:
             return by_rows, by_weight, None
         ctx.total.add_(by_weight)

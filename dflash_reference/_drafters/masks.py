@@ -1,7 +1,7 @@
 """What each slot of a block may attend to.
 
-Keys are the context's rows followed by every block's slots. A slot sees one run of context rows
-and one run of its own block, so sliding and full layers share a mask function, and one compiled
+Keys are the context's rows followed by every block's slots. A slot sees one range of context rows
+and one range of its own block, so sliding and full layers share a mask function, and one compiled
 graph. A slot always sees itself, so no row is empty, even in a padding block.
 """
 
@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
 
 
 class Visible(NamedTuple):
-    """Two half-open runs of keys for each query row. Every field is [blocks * block_size]."""
+    """Two half-open ranges of keys for each query row. Every field is [blocks * block_size]."""
 
     context_start: Tensor
     context_end: Tensor
@@ -49,7 +49,7 @@ def visible_keys(
     if window is not None:
         oldest = oldest.maximum(anchor + slot - window + 1)
     # The context ends before the anchor: when decoding, the target has not run on it yet.
-    return Visible(*(run.int() for run in (oldest, anchor, block_start, block_end)))
+    return Visible(*(bound.int() for bound in (oldest, anchor, block_start, block_end)))
 
 
 def mask_function(visible: Visible) -> Callable[..., Tensor]:
@@ -64,18 +64,18 @@ def mask_function(visible: Visible) -> Callable[..., Tensor]:
 
 
 def dense_mask(visible: Visible, context_length: int) -> Tensor:
-    """The mask for SDPA: [queries, context_length + queries]."""
+    """Build the mask for SDPA: [queries, context_length + queries]."""
     queries = len(visible.block_start)
     keys = torch.arange(context_length + queries, device=visible.block_start.device)
     return mask_function(visible)(None, None, keys[:queries, None], keys[None, :])
 
 
 def tiled_mask(visible: Visible, context_length: int) -> BlockMask:
-    """The mask for flex_attention, worked out tile by tile. Both lengths are whole tiles."""
+    """Build the mask for flex_attention, tile by tile. Both lengths are whole tiles."""
     queries = len(visible.block_start)
     keys = context_length + queries
     tile_start = torch.arange(0, keys, TILE, device=visible.block_start.device)
-    context_start, context_end, block_start, block_end = (run.view(-1, TILE) for run in visible)
+    context_start, context_end, block_start, block_end = (at.view(-1, TILE) for at in visible)
 
     def touched(start: Tensor, end: Tensor) -> Tensor:
         return (start.amin(1, True) < tile_start + TILE) & (end.amax(1, True) > tile_start)
@@ -87,17 +87,16 @@ def tiled_mask(visible: Visible, context_length: int) -> BlockMask:
     partial = (touched(context_start, context_end) | touched(block_start, block_end)) & ~full
     return BlockMask(
         (queries, keys),
-        *_count_and_list(partial),
-        *_count_and_list(full),
-        *_count_and_list(partial.T.contiguous()),
-        *_count_and_list(full.T.contiguous()),
+        *_counts_and_indices(partial),
+        *_counts_and_indices(full),
+        *_counts_and_indices(partial.T.contiguous()),
+        *_counts_and_indices(full.T.contiguous()),
         BLOCK_SIZE=(TILE, TILE),
         mask_mod=mask_function(visible),
     )
 
 
-def _count_and_list(tiles: Tensor) -> tuple[Tensor, Tensor]:
+def _counts_and_indices(tiles: Tensor) -> tuple[Tensor, Tensor]:
     chosen = tiles[None, None].int()
-    return chosen.sum(-1, dtype=torch.int32), chosen.argsort(
-        dim=-1, descending=True, stable=True
-    ).int()
+    indices = chosen.argsort(dim=-1, descending=True, stable=True).int()
+    return chosen.sum(-1, dtype=torch.int32), indices

@@ -19,7 +19,7 @@ Indices = npt.NDArray[np.intp]
 
 
 class SlotTargets(NamedTuple):
-    """On the host. Every field is [blocks, block_size]."""
+    """Each slot's label and weight, on the host. Every field is [blocks, block_size]."""
 
     scored: npt.NDArray[np.bool_]
     labels: Indices  # rows of the head, or for soft labels of the context

@@ -29,7 +29,7 @@ class PositionWeights(Protocol):
 
 @dataclass(frozen=True)
 class Decay:
-    """The DFlash paper's: slot k weighs exp(-(k - 1) / rate)."""
+    """Exponential decay, as in the DFlash paper: slot k weighs exp(-(k - 1) / rate)."""
 
     rate: float
 

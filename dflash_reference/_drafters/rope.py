@@ -1,4 +1,4 @@
-"""Rotary positions, plain or scaled, as transformers defines them.
+"""Rotary position embeddings (RoPE), plain or scaled, as transformers defines them.
 
 Frequencies are worked out in each call, on the positions' device and from Python's numbers. A
 buffer would be left on the meta device or cast to bfloat16, and a copy from the host cannot be
@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .config import ORIGINAL_LENGTH, Scaling
+from .config import ORIGINAL_LENGTH, DrafterConfig
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [rows, head_dim / 2]
 
 
-def rotation_of(positions: Tensor, head_dim: int, theta: float, scaling: Scaling) -> Rotation:
+def rotation_at(positions: Tensor, config: DrafterConfig) -> Rotation:
+    head_dim, theta = config.head_dim, config.rope_theta
     pairs = torch.arange(head_dim // 2, device=positions.device, dtype=torch.float32)
     frequencies, amplitude = 1.0 / theta ** (2 * pairs / head_dim), 1.0
-    if scaling:
+    if values := dict(config.rope_scaling):
         # Each type slows a frequency by all of `factor`, by none of it, or by a share in between.
-        values = dict(scaling)
         share: Tensor | float = 1.0
         if values["rope_type"] == "llama3":
             share = _llama3_share(frequencies, values)

@@ -19,7 +19,7 @@ from dflash_reference import InputError, train
 from dflash_reference._commands.export import export
 from dflash_reference._decoding.draft_runner import DraftRunner
 from dflash_reference._drafters.config import FULL, SLIDING
-from dflash_reference._drafters.layers import rotation_at
+from dflash_reference._drafters.rope import rotation_at
 from dflash_reference._formats.loading import load_drafter
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target

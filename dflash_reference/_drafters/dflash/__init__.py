@@ -1,4 +1,4 @@
-"""DFlash (arXiv 2602.06036): slot k predicts the token at anchor + k, apart from the others."""
+"""DFlash (arXiv 2602.06036): slot k predicts the token at anchor + k, independently."""
 
 from ..config import DrafterConfig
 from ..objective import Architecture

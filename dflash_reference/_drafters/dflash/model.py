@@ -1,13 +1,12 @@
 """DFlash's drafts and objective: each masked slot is read through the target's head."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from ..._data.token_store import Sample
-from ..backbone import Drafter, Drafts, EmbedAndHead
+from ..backbone import Drafter, Drafts, Draw, EmbedAndHead
 from ..config import DrafterConfig
 from ..cross_entropy import LinearCrossEntropy
 from ..objective import Chunk, Indices, Loss, SlotTargets
@@ -16,11 +15,7 @@ from ..position_weights import PositionWeights
 
 class DFlashDrafter(Drafter):
     def propose(
-        self,
-        hidden: Tensor,
-        anchors: Sequence[int],
-        frozen: EmbedAndHead,
-        sample: Callable[[Tensor], Drafts] | None = None,
+        self, hidden: Tensor, anchors: list[int], frozen: EmbedAndHead, sample: Draw | None = None
     ) -> Drafts:
         by_block = len(anchors), self.config.block_size
         if sample is None:  # with the anchors' rows, the matmul has a round size
