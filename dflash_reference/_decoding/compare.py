@@ -13,7 +13,7 @@ def compare(
     max_new_tokens: int,
     on_prompt: Callable[[int, int], None] | None,
 ) -> tuple[Evaluation, Decoded]:
-    # The first calls choose kernels and record graphs, which belongs in neither time.
+    # The first calls choose kernels and capture CUDA graphs, which belongs in neither time.
     list(speculator.speculate(prompts[0], min(max_new_tokens, 20)))
     speculator.decode_plainly(prompts[0], 2)
 

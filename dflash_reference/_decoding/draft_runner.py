@@ -1,4 +1,4 @@
-"""The drafter's side of decoding: its cache of the context, and one block after another."""
+"""The drafter's side of decoding: its KV cache of the context, and one block after another."""
 
 import copy
 import functools
@@ -14,18 +14,13 @@ from .kv_cache import KeyRanges, StaticKVCache
 
 
 class DraftRunner:
-    """A block's keys and values follow the context's, until more context overwrites them."""
+    """Runs the drafter. A block's KV entries follow the context's, until those overwrite them."""
 
     def __init__(self, drafter: Drafter, embedding: Tensor, use_graphs: bool) -> None:
         self._drafter = _with_fused_rotation(drafter) if use_graphs else drafter
         self._embedding, self._size, config = embedding, drafter.config.block_size, drafter.config
-        self._cache = StaticKVCache(
-            len(config.layer_types),
-            config.num_key_value_heads,
-            config.head_dim,
-            embedding,
-            use_graphs,
-        )
+        shape = len(config.layer_types), config.num_key_value_heads, config.head_dim
+        self._cache = StaticKVCache(*shape, embedding, use_graphs)
         self.length = 0  # of the context
 
     @torch.no_grad()
@@ -68,7 +63,7 @@ class DraftRunner:
         return drafter.fill_blocks(block, self._embedding, run_layer)
 
     def _ranges(self, block: Blocks, window: int | None) -> KeyRanges:
-        """Training's mask. Its two runs of keys join, as the block follows the context."""
+        """Apply training's mask. Its two ranges of keys join, as the block follows the context."""
         config = self._drafter.config
         visible = visible_keys(block, config.block_size, 0, window, config.is_causal)
         positions = block.anchors + torch.arange(config.block_size, device=block.anchors.device)
@@ -78,8 +73,8 @@ class DraftRunner:
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, ranges: KeyRanges
     ) -> Tensor:
-        mixed = self._cache.attend(layer, query, key, value, ranges, query.shape[-1] ** -0.5)
-        return mixed.transpose(0, 1)[None]
+        scale = query.shape[-1] ** -0.5
+        return self._cache.attend(ranges, layer, query, key, value, scale).transpose(1, 2)
 
 
 def _with_fused_rotation(drafter: Drafter) -> Drafter:

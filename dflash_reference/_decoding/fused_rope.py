@@ -8,7 +8,7 @@ from .._drafters.rope import Rotation
 
 
 def norm_and_rotate(norm: nn.RMSNorm, heads: Tensor, rotation: Rotation) -> Tensor:
-    """As `Attention.norm_and_rotate`."""
+    """Apply RMSNorm and RoPE, as `Attention.norm_and_rotate` does."""
     by_row = heads.transpose(0, 1).contiguous()
     (rows, count, width), output = by_row.shape, by_row.new_empty(by_row.shape)
     _norm_and_rotate[rows, count](

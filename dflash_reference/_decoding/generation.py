@@ -38,14 +38,11 @@ def decode(
 
 
 def decode_prompt(
-    runner: TargetRunner,
-    sampler: Sampler,
-    prompt: list[int],
-    max_new_tokens: int,
-    stop_tokens: Collection[int],
+    runner: TargetRunner, sampler: Sampler, prompt: list[int], limit: int, stop_tokens: set[int]
 ) -> list[int]:
+    """Decode at most `limit` tokens after one prompt."""
     logits = runner.start(prompt, with_taps=False).logits
-    return decode(logits, runner.step, sampler, max_new_tokens, stop_tokens)[0]
+    return decode(logits, runner.step, sampler, limit, stop_tokens)[0]
 
 
 def through_stop(tokens: Sequence[int], stop_tokens: Collection[int]) -> list[int]:

@@ -1,38 +1,35 @@
-"""Keys and values at fixed addresses, and the CUDA graphs that read them.
+"""A static KV cache, and the CUDA graphs that read it.
 
 Launching a decoding step's kernels takes far longer than running them, so steps are replayed.
 """
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._target.model import Target
+
 _LEAST_CAPACITY = 1024
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 Output = TypeVar("Output")
+_Graph = tuple[torch.cuda.CUDAGraph, list[Tensor], object]  # with its static inputs and output
 
 
 class KeyRanges(NamedTuple):
-    """Each row's place in the cache, and the half-open run of keys that it sees. All are [rows]."""
+    """Each row's cache position, and the half-open range of keys that it sees. All are [rows]."""
 
     positions: Tensor
     first: Tensor
     end: Tensor
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    output: Any
-
-
 class StaticKVCache:
-    """Past the caller's length are leftovers that no run includes. So a rollback is free."""
+    """Keys and values at fixed addresses. Stale entries are masked, so a rollback is free."""
 
     def __init__(
         self, layers: int, heads: int, head_dim: int, like: Tensor, use_graphs: bool
@@ -42,7 +39,7 @@ class StaticKVCache:
         self._graphs: dict[str, _Graph] = {}
 
     def reserve(self, count: int) -> None:
-        """The next step uses the first `count` rows."""
+        """Make room for the `count` rows that the next step uses."""
         self._used, capacity = count, self.rows.shape[3]
         if count > capacity:
             self._graphs.clear()
@@ -50,62 +47,74 @@ class StaticKVCache:
             self.rows = F.pad(self.rows, (0, 0, 0, wanted - capacity))
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, ranges: KeyRanges, scale: float
+        self, ranges: KeyRanges, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        """Store the keys and values. From [1, heads, rows, head_dim] to [rows, heads, head_dim]."""
-        own = self.rows[layer].index_copy_(2, ranges.positions, torch.cat([key, value]))
+        """Store keys and values, and attend: [1, heads, rows, head_dim] to [1, rows, heads, _]."""
+        positions, first, end = ranges
+        cache = self.rows[layer].index_copy_(2, positions, torch.cat([key, value]))
         if not self._use_graphs:
-            return attend_to_ranges(
-                query[0], own[:, :, : self._used], ranges.first, ranges.end, scale
-            )
+            return attend_to_ranges(query[0], cache[:, :, : self._used], first, end, scale)[None]
         from .split_attention import split_attention
 
-        return split_attention(query[0], own, ranges.first, ranges.end, scale)
+        return split_attention(query[0], cache, first, end, scale)[None]
 
     def run(
         self, name: str, step: Callable[..., Output], size: int, *inputs: Tensor | int
     ) -> Output:
         """Call `step`, with each number as a tensor of shape [1].
 
-        In a replay, tensors have `size` rows, with leftovers after the given ones, and the output
+        In a replay, tensors have `size` rows, with stale ones after the given ones, and the output
         lasts until the next replay of that name.
         """
         if not self._use_graphs:
-            return step(
-                *(each if isinstance(each, Tensor) else self._fixed(each, 1) for each in inputs)
-            )
+            tensors = [self._to_static(x, 1) if isinstance(x, int) else x for x in inputs]
+            return step(*tensors)
         if name not in self._graphs:
-            self._graphs[name] = _record(step, [self._fixed(each, size) for each in inputs])
-        graph = self._graphs[name]
-        for fixed, given in zip(graph.inputs, inputs, strict=True):
+            self._graphs[name] = _capture(step, [self._to_static(each, size) for each in inputs])
+        graph, static_inputs, output = self._graphs[name]
+        for static, given in zip(static_inputs, inputs, strict=True):
             if isinstance(given, Tensor):
-                fixed[: len(given)] = given
+                static[: len(given)] = given
             else:
-                fixed.fill_(given)
-        graph.graph.replay()
-        output: Output = graph.output
-        return output
+                static.fill_(given)
+        graph.replay()
+        return cast(Output, output)
 
-    def _fixed(self, given: Tensor | int, size: int) -> Tensor:
+    def _to_static(self, given: Tensor | int, size: int) -> Tensor:
         if isinstance(given, Tensor):
             return torch.cat([given, given.new_zeros(size - len(given), *given.shape[1:])])
         return torch.full((1,), given, device=self.rows.device)
 
 
+def with_external_cache(target: Target) -> Target:
+    """Copy a target, so that its layers call the `attend` that each forward pass is given.
+
+    `attend(layer, query, key, value, scale)` keeps the KV cache, in place of transformers.
+    """
+
+    def delegate(module: Any, *inputs: Tensor, scaling: float, **given: Any) -> tuple[Tensor, None]:
+        query, key, value, _mask = inputs
+        return given["attend"](module.layer_idx, query, key, value, scaling), None
+
+    copy = target.shallow_copy()
+    copy.use_attention("external_kv_cache", delegate)
+    return copy
+
+
 def attend_to_ranges(
     query: Tensor, cache: Tensor, first: Tensor, end: Tensor, scale: float
 ) -> Tensor:
-    """`query` is [heads, rows, head_dim], and `cache` [2, key heads, keys, head_dim]."""
+    """Attend from `query`, [heads, rows, head_dim], to `cache`, [2, key heads, keys, head_dim]."""
     keys = torch.arange(cache.shape[2], device=cache.device)
-    sees = (keys >= first[:, None]) & (keys < end[:, None])
+    mask = (keys >= first[:, None]) & (keys < end[:, None])
     mixed = F.scaled_dot_product_attention(
-        query[None], cache[:1], cache[1:], sees, scale=scale, enable_gqa=True
+        query[None], cache[:1], cache[1:], mask, scale=scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1)
 
 
-def _record(step: Callable[..., object], inputs: list[Tensor]) -> _Graph:
-    """Unlike `torch.cuda.graph`, this does not wait for other threads' work on the device."""
+def _capture(step: Callable[..., object], inputs: list[Tensor]) -> _Graph:
+    """Capture `step`. Unlike `torch.cuda.graph`, this does not wait for other threads' kernels."""
     device, graph = inputs[0].device, torch.cuda.CUDAGraph()
     caller, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
     stream.wait_stream(caller)
@@ -117,4 +126,4 @@ def _record(step: Callable[..., object], inputs: list[Tensor]) -> _Graph:
         finally:
             graph.capture_end()
         caller.wait_stream(stream)
-    return _Graph(graph, inputs, output)
+    return graph, inputs, output

@@ -15,13 +15,12 @@ class Acceptance:
 
     def __init__(self, kept: Tensor, drafts: Tensor, last: Tensor) -> None:
         self._numbers = torch.cat([kept, last, drafts]).to("cpu", non_blocking=True)
-        self._arrival = (
-            torch.cuda.current_stream(kept.device).record_event() if kept.is_cuda else None
-        )
+        stream = torch.cuda.current_stream(kept.device) if kept.is_cuda else None
+        self._copied = None if stream is None else stream.record_event()
 
     def tokens(self) -> list[int]:
-        if self._arrival:
-            self._arrival.synchronize()
+        if self._copied:
+            self._copied.synchronize()
         kept, last, *drafts = self._numbers.tolist()
         return [*drafts[:kept], last]
 
@@ -66,7 +65,7 @@ class Sampler:
     def verify(self, logits: Tensor, drafts: Drafts) -> Acceptance:
         """Accept draft k with probability min(1, p / q), where row k of `logits` gives p.
 
-        At the first rejection, resample from what p has over q.
+        At the first rejection, resample from the residual, max(p - q, 0).
         """
         if not self.temperature:
             choices = logits.argmax(-1)
@@ -77,8 +76,8 @@ class Sampler:
         uniform = torch.rand(at.shape, generator=self.generator, device=at.device)
         kept = _leading((uniform * q.gather(1, at) < p[:-1].gather(1, at))[:, 0])
         p = p.index_select(0, kept)
-        rest = (p - F.pad(q, (0, 0, 0, 1)).index_select(0, kept)).clamp_(min=0)
-        last = self._draw(rest.where(rest.any(), p))  # rounding can leave nothing
+        residual = (p - F.pad(q, (0, 0, 0, 1)).index_select(0, kept)).clamp_(min=0)
+        last = self._draw(residual.where(residual.any(), p))  # rounding can leave nothing
         return Acceptance(kept, drafts.tokens, last)
 
     def _draw(self, weights: Tensor) -> Tensor:

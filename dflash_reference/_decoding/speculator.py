@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class Speculator:
-    """It decodes one prompt at a time."""
+    """Decodes one prompt at a time, with the drafter or without."""
 
     def __init__(
         self, target: Target, drafter: Drafter, sampler: Sampler | None = None, graphs: bool = True
@@ -48,10 +48,10 @@ class Speculator:
             if tokens[-1] in self._stop_tokens or not remaining:
                 return
             with on_device(self.target.device):  # any thread may ask for the next tokens
-                tokens = self._draft_and_verify(tokens[-1], most_drafts=remaining - 1)
+                tokens = self._draft_and_verify(tokens[-1], max_drafts=remaining - 1)
 
-    def _draft_and_verify(self, anchor: int, most_drafts: int) -> list[int]:
-        drafts = self._propose(anchor).first(most_drafts)
+    def _draft_and_verify(self, anchor: int, max_drafts: int) -> list[int]:
+        drafts = self._propose(anchor).first(max_drafts)
         logits, taps = self._target_runner.verify(F.pad(drafts.tokens, (1, 0), value=anchor))
         acceptance = self.sampler.verify(logits, drafts)
         self._draft_runner.offer(taps)  # work for the device while the host reads the acceptance
@@ -66,7 +66,7 @@ class Speculator:
         return self._drafter.propose(hidden, [anchor], self._frozen, sample)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
-        """As fast a target as `speculate` has, so that a speed-up is the drafter's alone."""
+        """Decode without the drafter, on the same runner, so that a speed-up is the drafter's."""
         return decode_prompt(
             self._target_runner, self.sampler, prompt, max_new_tokens, self._stop_tokens
         )
@@ -121,8 +121,8 @@ def load_speculator(
     """Load both models and tokenize the prompts. The target's weights come last."""
     device = resolve_device(settings.device)
     dtype = resolve_dtype(settings.dtype, device)
-    drafter, remembered, thinking = load_drafter(settings.drafter)
-    name = choose_target(settings.target, remembered, settings.drafter)
+    drafter, recorded, thinking = load_drafter(settings.drafter)
+    name = choose_target(settings.target, recorded, settings.drafter)
     if settings.thinking is not None:
         thinking = settings.thinking
     info = TargetInfo(name, settings.trust_remote_code, thinking)

@@ -17,7 +17,7 @@ _MOST_SPLITS = 16
 def split_attention(
     query: Tensor, cache: Tensor, first: Tensor, end: Tensor, scale: float
 ) -> Tensor:
-    """As `kv_cache.attend_to_ranges`."""
+    """Attend to ranges of keys, as `kv_cache.attend_to_ranges` does."""
     (heads, rows, width), key_heads = query.shape, cache.shape[1]
     groups = heads // key_heads
     tiles = triton.cdiv(rows * groups, _TILE_ROWS)

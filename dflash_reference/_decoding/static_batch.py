@@ -1,11 +1,11 @@
 """The target's greedy answers, with the hidden states that writing them has computed anyway.
 
-`generate` would copy its whole cache for every token, and run the system prompt for every row.
+`generate` would copy its whole KV cache for every token, and run the system prompt for every row.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from .._target.model import HiddenStates, Target
 from .generation import complete, decode
+from .kv_cache import with_external_cache
 from .sampler import Sampler
 
-_ATTENTION = "over_batch_cache"
 _MOST_ROWS = 128  # that decode together
 _PREFILL_ROWS = 8  # more would be no faster, and need more padding
 
@@ -35,7 +35,7 @@ def write_answers(
     taps: Sequence[int],
     on_progress: Callable[[int, int], None],
 ) -> list[AnswerWithStates]:
-    """There are no states from a target that keeps more than plain attention's keys and values."""
+    """Answer prompts in batches of like length. Only a target with a static cache gives states."""
     by_length = torch.tensor(list(map(len, prompts))).argsort(stable=True)
     batches = by_length.tensor_split(math.ceil(len(prompts) / _MOST_ROWS))
     batcher = _StaticBatcher(target, taps) if target.info.has_static_cache else None
@@ -46,12 +46,10 @@ def write_answers(
         if batcher:
             written = batcher.answer(own, new_tokens)
         else:
-            stop = sorted(target.stop_tokens)[:1]
+            completions, stop = complete(target, own, new_tokens), sorted(target.stop_tokens)[:1]
             written = [
                 AnswerWithStates(prompt, ids if is_cut else ids + stop, is_cut, None)
-                for prompt, (ids, is_cut) in zip(
-                    own, complete(target, own, new_tokens), strict=True
-                )
+                for prompt, (ids, is_cut) in zip(own, completions, strict=True)
             ]
         answers.update(zip(batch, written, strict=True))
     on_progress(len(answers), len(prompts))
@@ -59,7 +57,7 @@ def write_answers(
 
 
 class _Batch(NamedTuple):
-    """Rows are padded on the right, and later tokens overwrite the padding."""
+    """A batch's KV cache and hidden states. Later tokens overwrite the padding on the right."""
 
     cache: Tensor  # [rows, layers, keys and values, key heads, positions, head_dim]
     states: Tensor  # [rows, positions, (taps + 1) * hidden]
@@ -70,8 +68,7 @@ class _Batch(NamedTuple):
 
 class _StaticBatcher:
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
-        self._target, self._taps = target.shallow_copy(), taps
-        self._target.use_attention(_ATTENTION, _attend)
+        self._target, self._taps = with_external_cache(target), taps
 
     @torch.no_grad()
     def answer(self, prompts: list[list[int]], new_tokens: int) -> list[AnswerWithStates]:
@@ -92,11 +89,8 @@ class _StaticBatcher:
         return answers
 
     def _prefilled(self, prompts: list[list[int]], new_tokens: int) -> _Batch:
-        config, layers, like = (
-            self._target.info.config,
-            self._target.layers,
-            self._target.embed_and_head.head,
-        )
+        target = self._target
+        config, layers, like = target.info.config, target.layers, target.embed_and_head.head
         rows, length = len(prompts), max(map(len, prompts)) + new_tokens
         heads, head_dim = config.num_key_value_heads, layers[0].self_attn.head_dim
         batch = _Batch(
@@ -122,43 +116,24 @@ class _StaticBatcher:
         self._advance(batch, ids, torch.arange(start, end, device=device).expand_as(ids))
 
     def _advance(self, batch: _Batch, ids: Tensor, positions: Tensor) -> Tensor:
-        """Both are [rows, tokens]. Return what the head would read."""
-        keys = torch.arange(int(positions.max()) + 1, device=ids.device)
-        hidden = self._target.model.model(
-            ids,
-            position_ids=positions,
-            use_cache=False,
-            output_hidden_states=True,
-            batch_cache=batch.cache,
-            places=positions,
-            sees=keys <= positions[:, None, :, None],
+        """Run `ids` at `positions`, both [rows, tokens], and return what the head would read."""
+        length = int(positions.max()) + 1
+        visible = torch.arange(length, device=ids.device) <= positions[:, None, :, None]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = batch.cache[:, layer, :, :, :length].unbind(1)
+            index = positions[:, None, :, None].expand_as(key)
+            keys.scatter_(2, index, key)
+            values.scatter_(2, index, value)
+            # Query heads that share a key head count as more tokens, so the cache is read once.
+            grouped = query.reshape(*key.shape[:2], -1, key.shape[-1])
+            mask = visible.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+            mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+            return mixed.reshape(query.shape).transpose(1, 2)  # [rows, tokens, heads, head_dim]
+
+        hidden: Sequence[Tensor] = self._target.model.model(
+            ids, position_ids=positions, use_cache=False, output_hidden_states=True, attend=attend
         ).hidden_states
         states = torch.cat([*(hidden[tap + 1] for tap in self._taps), hidden[-1]], -1)
         batch.states.scatter_(1, positions[..., None].expand_as(states), states)
-        final: Tensor = hidden[-1]
-        return final
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    scaling: float,
-    batch_cache: Tensor,
-    places: Tensor,
-    sees: Tensor,
-    **_others: object,
-) -> tuple[Tensor, None]:
-    """From [rows, heads, tokens, head_dim] to [rows, tokens, heads, head_dim]."""
-    keys, values = batch_cache[:, module.layer_idx, :, :, : sees.shape[-1]].unbind(1)
-    index = places[:, None, :, None].expand_as(key)
-    keys.scatter_(2, index, key)
-    values.scatter_(2, index, value)
-    # Query heads that share a key head count as more tokens, so that the cache is read once.
-    grouped = query.reshape(*key.shape[:2], -1, key.shape[-1])
-    mask = sees.repeat(1, 1, query.shape[1] // key.shape[1], 1)
-    mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
-    return mixed.reshape(query.shape).transpose(1, 2), None
+        return hidden[-1]

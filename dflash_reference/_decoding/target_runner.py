@@ -12,18 +12,17 @@ from transformers.cache_utils import DynamicLayer
 
 from .._base.errors import InputError
 from .._target.model import Pass, Target
-from .kv_cache import KeyRanges, StaticKVCache
+from .kv_cache import KeyRanges, StaticKVCache, with_external_cache
 
 # Accepted tokens that may ride along with each block. On a GPU, more rows cost next to nothing.
 _MAX_PENDING = {"cpu": 8, "cuda": 48}
-_ATTENTION = "static_kv_cache"
 
 
 class TargetRunner(Protocol):
-    """One prompt at a time. A result is valid until the next call."""
+    """Runs the target on one prompt at a time. A result is valid until the next call."""
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
-        """Forget the last prompt. Only the last token's logits are returned."""
+        """Prefill a new prompt. Only the last token's logits are returned."""
 
     def step(self, token: Tensor) -> Tensor:
         """Append a token, [1], and return its logits."""
@@ -50,7 +49,7 @@ def check_block_verification(target: Target) -> None:
 
 
 class DynamicRunner:
-    """For any target, with the cache that transformers gives it.
+    """A `TargetRunner` for any target, with the cache that transformers gives it.
 
     A recurrent state has absorbed the rejected drafts, and a sliding window has dropped rows for
     them. Cropping either is wrong, at times in silence. So such a cache is restored from a copy,
@@ -96,7 +95,7 @@ class DynamicRunner:
         return torch.tensor(ids, dtype=torch.long, device=self._target.device)
 
     def _snapshot(self) -> Any:
-        """A copy of the cache, or None if cropping it is exact."""
+        """Copy the cache for a rollback, or return None if cropping it is exact."""
         layers = getattr(self._cache, "layers", [None])
         plain = [layer for layer in layers if type(layer) is DynamicLayer]
         if len(plain) == len(layers):
@@ -107,26 +106,19 @@ class DynamicRunner:
 
 
 class StaticRunner:
-    """A `TargetRunner` whose attention function keeps the cache, in place of transformers."""
+    """A `TargetRunner` with a static KV cache and CUDA graphs, for dense Llamas and Qwens."""
 
     def __init__(self, target: Target, taps: Sequence[int], block_size: int) -> None:
-        self._target, self._taps, self._block_size = target.shallow_copy(), taps, block_size
-        self._target.use_attention(_ATTENTION, _attend)
+        self._target, self._taps, self._block_size = with_external_cache(target), taps, block_size
         for module in self._target.model.modules():
             if type(module).__name__.endswith("RMSNorm"):  # one kernel in place of seven
+                weight, eps = module.weight, module.variance_epsilon
                 module.forward = functools.partial(
-                    F.rms_norm,
-                    normalized_shape=module.weight.shape,
-                    weight=module.weight,
-                    eps=module.variance_epsilon,
+                    F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps
                 )
-        self._cache = StaticKVCache(
-            len(target.layers),
-            target.info.config.num_key_value_heads,
-            target.layers[0].self_attn.head_dim,
-            target.embed_and_head.embedding,
-            use_graphs=target.device.type == "cuda",
-        )
+        layers, embedding = target.layers, target.embed_and_head.embedding
+        shape = len(layers), target.info.config.num_key_value_heads, layers[0].self_attn.head_dim
+        self._cache = StaticKVCache(*shape, embedding, use_graphs=target.device.type == "cuda")
         self._length = 0
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
@@ -153,29 +145,8 @@ class StaticRunner:
 
     def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, last_only: bool) -> Pass:
         positions = start + torch.arange(len(ids), device=ids.device)
-        result, _ = self._target.advance(
-            ids,
-            None,
-            self._taps if with_taps else (),
-            last_only=last_only,
-            use_cache=False,
-            position_ids=positions[None],
-            kv_cache=self._cache,
-            ranges=KeyRanges(positions, torch.zeros_like(positions), positions + 1),
-        )
-        return result
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    scaling: float,
-    kv_cache: StaticKVCache,
-    ranges: KeyRanges,
-    **_others: object,
-) -> tuple[Tensor, None]:
-    return kv_cache.attend(module.layer_idx, query, key, value, ranges, scaling)[None], None
+        ranges = KeyRanges(positions, torch.zeros_like(positions), positions + 1)
+        attend = functools.partial(self._cache.attend, ranges)
+        options = {"use_cache": False, "position_ids": positions[None], "attend": attend}
+        taps = self._taps if with_taps else ()
+        return self._target.advance(ids, None, taps, last_only=last_only, **options)[0]
