@@ -215,4 +215,4 @@ def as_target(model: Any, folder: Path) -> Target:
     save_tokenizer(folder)
     info = TargetInfo(folder)
     info.check_kernels([model.device], allow_slow=True)
-    return Target.adopt(info, model, Placement(model.device, model.dtype))
+    return Target(info, model, Placement(model.device, model.dtype))

@@ -50,12 +50,12 @@ class Diagnosis:
 
     @property
     def oldest_cuda(self) -> Version:
-        """That supports all of the GPUs."""
+        """The oldest CUDA that supports all of the GPUs."""
         return max((_cuda_for(gpu.capability) for gpu in self.gpus), default=(0, 0))
 
     @property
     def is_healthy(self) -> bool:
-        """Without a GPU, the kernels are of no use."""
+        """Whether torch can use every GPU, with fast kernels. Without a GPU, none are needed."""
         is_fast = all(kernel.is_fast for kernel in self.kernels)
         return not self.unusable_gpus and (is_fast or not self.gpus)
 
@@ -64,14 +64,12 @@ def diagnose() -> Diagnosis:
     # The count comes from the driver, and can show cards that this torch cannot use.
     count, usable = torch.cuda.device_count(), torch.cuda.is_available()
     devices = [torch.device("cuda", index) for index in range(count if usable else 0)]
-    cards = map(torch.cuda.get_device_properties, devices)
+    gpus = map(torch.cuda.get_device_properties, devices)
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    packages = {name: _installed(name) for name in _PACKAGES}
     return Diagnosis(
-        versions={"Python": platform.python_version()}
-        | {name: _installed(name) for name in _PACKAGES},
-        gpus=[
-            Gpu(card.name, (card.major, card.minor), card.total_memory / 2**30) for card in cards
-        ],
+        versions={"Python": platform.python_version(), **packages},
+        gpus=[Gpu(gpu.name, (gpu.major, gpu.minor), gpu.total_memory / 2**30) for gpu in gpus],
         unusable_gpus=count - len(devices),
         torch_cuda=_version_in(torch.version.cuda or "", r"(\d+)\.(\d+)"),
         cuda_home=home,
@@ -82,9 +80,8 @@ def diagnose() -> Diagnosis:
 
 
 def describe(found: Diagnosis) -> str:
-    lines = [
-        ", ".join(f"{name} {version or 'missing'}" for name, version in found.versions.items())
-    ]
+    versions = (f"{name} {version or 'missing'}" for name, version in found.versions.items())
+    lines = [", ".join(versions)]
     lines += [
         f"cuda:{index}: {gpu.name}, SM {_dotted(gpu.capability)}, {gpu.gib:.0f} GiB"
         for index, gpu in enumerate(found.gpus)
@@ -136,18 +133,13 @@ def _remedies(found: Diagnosis) -> list[str]:
 
 
 def _toolkit_remedies(found: Diagnosis) -> list[str]:
-    """Torch builds extensions only with a toolkit of its own major version."""
-    wanted = found.torch_cuda
-    if wanted is None:
+    """Return commands that select a toolkit of torch's major version, which extensions need."""
+    if (wanted := found.torch_cuda) is None:
         return ["# First install a torch that was built for CUDA"]
 
     def fits(nvcc: Compiler | None) -> bool:
-        return bool(
-            nvcc
-            and nvcc.version
-            and nvcc.version[0] == wanted[0]
-            and nvcc.version >= found.oldest_cuda
-        )
+        version = nvcc.version if nvcc else None
+        return version is not None and version[0] == wanted[0] and version >= found.oldest_cuda
 
     if fits(found.home_nvcc if found.cuda_home else found.path_nvcc):
         return []
@@ -176,12 +168,11 @@ def _compiler(path: str | None) -> Compiler | None:
     if path is None:
         return None
     try:
-        output = subprocess.run(
-            [path, "--version"], capture_output=True, text=True, timeout=30
-        ).stdout
+        result = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=30)
+        version = _version_in(result.stdout, r"release (\d+)\.(\d+)")
     except (OSError, subprocess.TimeoutExpired):
-        output = ""
-    return Compiler(os.path.realpath(path), _version_in(output, r"release (\d+)\.(\d+)"))
+        version = None
+    return Compiler(os.path.realpath(path), version)
 
 
 def _describe_compiler(nvcc: Compiler | None, torch_cuda: Version | None) -> str:
@@ -190,9 +181,8 @@ def _describe_compiler(nvcc: Compiler | None, torch_cuda: Version | None) -> str
     if nvcc.version is None:
         return f"{nvcc.path} does not run"
     differs = torch_cuda and nvcc.version[0] != torch_cuda[0]
-    return f"{_dotted(nvcc.version)} ({nvcc.path})" + (
-        ", which cannot build for this torch" if differs else ""
-    )
+    caveat = ", which cannot build for this torch" if differs else ""
+    return f"{_dotted(nvcc.version)} ({nvcc.path}){caveat}"
 
 
 def _version_in(text: str, pattern: str) -> Version | None:

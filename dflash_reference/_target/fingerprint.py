@@ -8,20 +8,12 @@ import torch
 from .info import TargetInfo
 from .model import Target
 
-_NOT_OF_THE_MODEL = {
-    "transformers_version",
-    "_commit_hash",
-    "_name_or_path",
-    "dtype",
-    "torch_dtype",
-}
+_IGNORED_KEYS = {"transformers_version", "_commit_hash", "_name_or_path", "dtype", "torch_dtype"}
 
 
 def fingerprint_files(info: TargetInfo) -> dict[str, str]:
     """Hash the config, the vocabulary and the chat template. Not the name: a target may move."""
-    config = {
-        key: value for key, value in info.stored_config.items() if key not in _NOT_OF_THE_MODEL
-    }
+    config = {key: value for key, value in info.stored_config.items() if key not in _IGNORED_KEYS}
     return {
         "target_config": _digest(config),
         "target_tokenizer": _digest(info.tokenizer.get_vocab()),

@@ -47,23 +47,18 @@ class TargetInfo:
             raise InputError(f"the target folder {name} does not exist")
         # Absolute, so that a drafter finds its target from any working directory.
         self.name = str(folder.resolve() if os.path.isdir(folder) else name)
-        self._trusts_code = trust_remote_code
+        self._trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         with loading_target(self.name):
-            whole = transformers.AutoConfig.from_pretrained(
-                self.name, trust_remote_code=trust_remote_code
-            )
+            whole = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
             self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
-            remote = trust_remote_code and self.stored_config.get("auto_map", {}).get(
-                "AutoModelForCausalLM"
-            )
+            own_classes = self.stored_config.get("auto_map", {}) if trust_remote_code else {}
+            remote = own_classes.get("AutoModelForCausalLM")
             built_in = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if whole.is_encoder_decoder or not (remote or built_in):
                 raise ValueError(f"{whole.model_type} is not a causal language model")
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=trust_remote_code
-            )
+            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.name, **self._trust)
             # With no files to read, transformers makes up a tokenizer that drops all text.
-            if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
             if remote:
                 model_class: Any = get_class_from_dynamic_module(remote, self.name)
@@ -72,7 +67,7 @@ class TargetInfo:
         self.modeling = importlib.import_module(model_class.__module__)
         self._model_type = None if remote else whole.model_type.removesuffix("_text")
         self.config: Any = whole.get_text_config()
-        self.chat = ChatFormat(self.tokenizer, thinking)
+        self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
 
     @property
     def position_limit(self) -> int | None:
@@ -123,7 +118,7 @@ class TargetInfo:
 
     @property
     def has_static_cache(self) -> bool:
-        """Whether a step is the same work whatever the tokens, and attention its only state."""
+        """Whether a static KV cache serves: each step is the same work, with no other state."""
         is_dense = self._model_type in ("llama", "qwen2", "qwen3")
         return is_dense and self.can_pack(torch.device("cpu"))
 
@@ -141,22 +136,15 @@ class TargetInfo:
             _log.warning("Going on, but %s.", problem)
         elif replaced := [kernel for kernel in kernels if kernel.has_stand_in]:
             _log.warning(
-                "%s is %s, so the convolution of %s runs in its place. "
-                "`dflash-reference doctor` shows how to build it.",
-                replaced[0].package,
-                replaced[0].state,
-                FLA,
+                f"{replaced[0].package} is {replaced[0].state}, so the convolution of {FLA} runs "
+                "in its place. `dflash-reference doctor` shows how to build it."
             )
 
     def load_model(self, **options: Any) -> Any:
         """Load the weights with transformers."""
         # With use_kernels, builds from the hub would replace the kernels that were checked.
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            self.name,
-            output_loading_info=True,
-            trust_remote_code=self._trusts_code,
-            use_kernels=False,
-            **options,
+            self.name, output_loading_info=True, use_kernels=False, **self._trust, **options
         )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
@@ -165,7 +153,6 @@ class TargetInfo:
 
     def skeleton(self) -> Any:
         """Build the target's modules, without their weights."""
-        trust = {"trust_remote_code": self._trusts_code}
-        config = transformers.AutoConfig.from_pretrained(self.name, **trust)
+        config = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, **trust)
+            return transformers.AutoModelForCausalLM.from_config(config, **self._trust)

@@ -18,12 +18,13 @@ from torch import Tensor
 from .._base.errors import one_line
 
 FLA, CONVOLUTION = "flash-linear-attention", "causal-conv1d"
+_FLA_CONVOLUTIONS = "fla.modules.causal_conv1d"
 
 
 def _fla_convolution(
     rows: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, **packing: Any
 ) -> Tensor:
-    """transformers has channels before time, and flash-linear-attention after."""
+    """Run fla's causal convolution. It has channels after time, and transformers before."""
     output: Tensor = importlib.import_module(_FLA_CONVOLUTIONS).causal_conv1d(
         rows.transpose(1, 2),
         weight,
@@ -44,7 +45,6 @@ def _fla_convolution_step(
     return output[:, :, None]
 
 
-_FLA_CONVOLUTIONS = "fla.modules.causal_conv1d"
 STAND_INS: dict[str, Callable[..., Tensor]] = {
     "causal_conv1d_fn": _fla_convolution,
     "causal_conv1d_update": _fla_convolution_step,
@@ -72,7 +72,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class _ByDevice:
-    """Takes the place of `original`. Left alone, transformers 5.17 gives CPU tensors to Triton."""
+    """Dispatches by device in place of `original`: transformers 5.17 gives Triton CPU tensors."""
 
     original: Any
     on_cuda: Callable[..., Any]
@@ -84,7 +84,7 @@ class _ByDevice:
 
 
 def inspect_kernels(modeling: ModuleType, devices: list[torch.device]) -> list[Kernel]:
-    """What a model's module would run on these GPUs. Empty if it has no such layers."""
+    """Return the linear-attention kernels, if any, that a model would run on these GPUs."""
     if not all(hasattr(modeling, function) for function in _SOURCES):
         return []
     return [_inspect(modeling, function, devices) for function in _SOURCES]
@@ -129,13 +129,9 @@ def _inspect(modeling: ModuleType, function: str, devices: list[torch.device]) -
         error = "this transformers release hides what it has bound"
     else:
         error = _import_error(module) or "it imports now, but transformers did not bind it"
-    return Kernel(
-        function,
-        package,
-        "broken" if importlib.util.find_spec(root) else "missing",
-        error,
-        has_stand_in=function in STAND_INS and not _import_error(_FLA_CONVOLUTIONS),
-    )
+    has_stand_in = function in STAND_INS and not _import_error(_FLA_CONVOLUTIONS)
+    is_installed = importlib.util.find_spec(root) is not None
+    return Kernel(function, package, "broken" if is_installed else "missing", error, has_stand_in)
 
 
 def _import_error(module: str) -> str | None:
@@ -147,7 +143,7 @@ def _import_error(module: str) -> str | None:
 
 
 def _launch_error(devices: list[torch.device]) -> str | None:
-    """A build for other cards imports well, and fails on its first launch."""
+    """Launch causal-conv1d on each GPU and return any error: a build for others still imports."""
     convolve = importlib.import_module("causal_conv1d").causal_conv1d_fn
     for device in devices:
         try:

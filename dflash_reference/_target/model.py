@@ -2,14 +2,14 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.devices import gpus_among
 from .._base.errors import InputError
@@ -24,45 +24,8 @@ class _Layout(NamedTuple):
     first_layer_entry: int  # in `hidden_states`: after the embedding, which Mamba leaves out
 
 
-@torch.no_grad()
-def _find_layout(model: Any, config: Any, length: int) -> _Layout:
-    """Compare what hooks see with the hidden states that the model reports.
-
-    This pass also loads what torch loads on first use, which threads must not race for: CUDA's
-    linear algebra would raise "lazy wrapper should be called at most once".
-    """
-    outputs: dict[str, Any] = {}
-    head_inputs: list[Tensor] = []
-
-    def keep(name: str, _layer: object, _inputs: object, output: Any) -> None:
-        outputs[name] = output[0] if isinstance(output, tuple) else output
-
-    with contextlib.ExitStack() as hooks:
-        for name, stack in model.named_modules():
-            if isinstance(stack, torch.nn.ModuleList) and len(stack) == config.num_hidden_layers:
-                hooks.enter_context(stack[0].register_forward_hook(functools.partial(keep, name)))
-        head = model.get_output_embeddings()
-        hooks.enter_context(
-            head.register_forward_pre_hook(lambda _, args: head_inputs.extend(args))
-        )
-        ids = torch.arange(length, device=model.device)[None] % config.vocab_size
-        states = model(
-            ids, output_hidden_states=True, use_cache=False, **_last_logits(model)
-        ).hidden_states
-    for entry in (0, 1):
-        for name, output in outputs.items():
-            if output is states[entry]:
-                return _Layout(name if head_inputs else None, entry)
-    return _Layout(None, 1)
-
-
-def _last_logits(model: Any) -> dict[str, int]:
-    spares_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-    return {"logits_to_keep": 1} if spares_logits else {}
-
-
 class HiddenStates(NamedTuple):
-    """One sample's, in host memory. Each matrix comes in pieces of whole rows."""
+    """One sample's hidden states in host memory. Each matrix comes in pieces of whole rows."""
 
     taps: Sequence[Tensor]  # [S, taps * hidden]
     final: Sequence[Tensor] = ()  # [S, hidden], for soft labels
@@ -76,43 +39,37 @@ class Pass(NamedTuple):
 class Target:
     """A loaded target. One thread uses it at a time; `shallow_copy` serves another."""
 
-    @classmethod
-    def load(cls, info: TargetInfo, placement: Placement, probe_length: int = 8) -> "Target":
-        """Load the weights. Most models then run once, on `probe_length` tokens."""
-        with loading_target(info.name):
-            return cls.adopt(info, placement.load(info), placement, probe_length)
-
-    @classmethod
-    def adopt(
-        cls, info: TargetInfo, model: Any, placement: Placement, probe_length: int = 8
-    ) -> "Target":
-        """Wrap a model that is in memory."""
+    def __init__(
+        self, info: TargetInfo, model: Any, placement: Placement, probe_length: int = 8
+    ) -> None:
+        """Wrap a model that is in memory. Most then run once, on `probe_length` tokens."""
+        self.info, self.model, self.placement = info, model, placement
+        self.device = placement.device
         bind_kernels(info.modeling, gpus_among(placement.devices))
         model.eval()
-        # A probe would tune a second set of kernels, for rows that hold one document.
-        if placement.device.type == "cuda" and info.can_pack(placement.device):
-            return cls(info, model, placement, _Layout("model.layers", first_layer_entry=1))
-        return cls(info, model, placement, _find_layout(model, info.config, probe_length))
-
-    def __init__(self, info: TargetInfo, model: Any, placement: Placement, layout: _Layout) -> None:
-        self.info, self.model, self.placement, self._layout = info, model, placement, layout
-        self.device = placement.device
         arguments = inspect.signature(model.forward).parameters
         # transformers renamed this argument after 5.17; state-space models had a name of their own.
         names = ("cache", "cache_params", "past_key_values")
         self._cache_name = next((name for name in names if name in arguments), names[-1])
-        self._last_logits = _last_logits(model)
+        self._last_logits = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
+        # A probe would tune a second set of kernels, for rows that hold one document.
+        packs = self.device.type == "cuda" and info.can_pack(self.device)
+        self._layout = _Layout("model.layers", 1) if packs else self._find_layout(probe_length)
+
+    @classmethod
+    def load(cls, info: TargetInfo, placement: Placement, probe_length: int = 8) -> "Target":
+        with loading_target(info.name):
+            return cls(info, placement.load(info), placement, probe_length)
 
     def shallow_copy(self) -> "Target":
         """Share the weights but not the modules, some of which change their buffers as they run."""
         shared = {id(weight): weight for weight in self.model.parameters()}
-        return Target(self.info, copy.deepcopy(self.model, shared), self.placement, self._layout)
+        other = copy.copy(self)
+        other.model = copy.deepcopy(self.model, shared)
+        return other
 
     def use_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> None:
-        """Replace the attention function of a shallow copy.
-
-        transformers makes no mask for a name that it does not know.
-        """
+        """Replace a shallow copy's attention. transformers makes no mask for an unknown name."""
         transformers.AttentionInterface.register(name, attend)
         self.model.set_attn_implementation(name)
 
@@ -130,43 +87,59 @@ class Target:
     @property
     def stop_tokens(self) -> set[int]:
         listed = self.model.generation_config.eos_token_id
-        tokens = {
-            self.info.tokenizer.eos_token_id,
-            *(listed if isinstance(listed, list) else [listed]),
-        }
-        return tokens - {None}
+        tokens = listed if isinstance(listed, list) else [listed]
+        return {self.info.tokenizer.eos_token_id, *tokens} - {None}
 
-    @torch.no_grad()
     def hidden_states(self, ids: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Return the taps, [S, taps * hidden], and what the head would read, [S, hidden]."""
-        output = self.model(
-            ids[None].to(self.device),
-            output_hidden_states=True,
-            use_cache=False,
-            **self._last_logits,
-        )
-        return self._select(output.hidden_states, taps), output.hidden_states[-1][0]
+        states = self._all_hidden_states(ids)
+        return self._select(states, taps), states[-1][0]
 
     @torch.no_grad()
     def advance(
         self, ids: Tensor, cache: Any, taps: Sequence[int], *, last_only: bool, **options: Any
     ) -> tuple[Pass, Any]:
-        """Run `ids` after `cache`, and return the new cache too."""
+        """Run `ids` after the KV cache `cache`, and return the new cache too."""
         options = {"use_cache": True, self._cache_name: cache, **options}
-        output = self.model(
-            ids[None],
-            output_hidden_states=bool(taps),
-            **options,
-            **(self._last_logits if last_only else {}),
-        )
+        options |= self._last_logits if last_only else {}
+        output = self.model(ids[None], output_hidden_states=bool(taps), **options)
         logits = output.logits[0, -1:] if last_only else output.logits[0]
         tapped = self._select(output.hidden_states, taps) if taps else logits[:0]
         return Pass(logits, tapped), output.get(self._cache_name)
 
+    @torch.no_grad()
+    def _all_hidden_states(self, ids: Tensor) -> Any:
+        options = {"output_hidden_states": True, "use_cache": False, **self._last_logits}
+        return self.model(ids[None].to(self.device), **options).hidden_states
+
+    def _find_layout(self, length: int) -> _Layout:
+        """Compare what hooks see with the hidden states that the model reports.
+
+        This pass also loads what torch loads on first use, which threads must not race for: CUDA's
+        linear algebra would raise "lazy wrapper should be called at most once".
+        """
+        config, head = self.info.config, self.model.get_output_embeddings()
+        outputs: dict[str, Any] = {}
+        head_inputs: list[Tensor] = []
+
+        def keep(name: str, _layer: object, _inputs: object, output: Any) -> None:
+            outputs[name] = output[0] if isinstance(output, tuple) else output
+
+        with contextlib.ExitStack() as hooks:
+            for name, stack in self.model.named_modules():
+                if isinstance(stack, nn.ModuleList) and len(stack) == config.num_hidden_layers:
+                    hooks.enter_context(stack[0].register_forward_hook(partial(keep, name)))
+            with head.register_forward_pre_hook(lambda _, args: head_inputs.extend(args)):
+                states = self._all_hidden_states(torch.arange(length) % config.vocab_size)
+        for entry in (0, 1):
+            for name, output in outputs.items():
+                if output is states[entry]:
+                    return _Layout(name if head_inputs else None, entry)
+        return _Layout(None, 1)
+
     def _select(self, hidden_states: Sequence[Tensor], taps: Sequence[int]) -> Tensor:
         expected = self.info.config.num_hidden_layers + 1
-        if len(hidden_states or ()) != expected:
-            count = len(hidden_states or ())
+        if (count := len(hidden_states or ())) != expected:
             raise RuntimeError(f"the target returned {count} hidden states instead of {expected}")
         first = self._layout.first_layer_entry
         return torch.cat([hidden_states[first + tap][0] for tap in taps], dim=-1)

@@ -16,7 +16,7 @@ class Placement:
 
     @property
     def devices(self) -> list[torch.device]:
-        """All that hold layers."""
+        """The devices that hold layers."""
         return [self.device]
 
     def load(self, info: TargetInfo) -> Any:

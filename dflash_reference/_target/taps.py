@@ -23,7 +23,7 @@ Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 def make_fuser() -> Fuse:
-    """Compiles each class's `forward` once, for all layers and threads."""
+    """Return a compiler that compiles each class's `forward` once, for all layers and threads."""
     return functools.cache(compile_copy)
 
 
@@ -32,17 +32,15 @@ class _EarlyExit(Exception):
 
 
 class TapReader:
-    """One thread's. It shares the target's weights, and hooks modules of its own."""
+    """Reads hidden states for one thread, through hooks on a shallow copy of the target."""
 
     def __init__(
         self, target: Target, taps: Sequence[int], with_final: bool, fuse: Fuse | None = None
     ) -> None:
         self._target, self._taps, self._with_final = target.shallow_copy(), taps, with_final
         self.device, model = target.device, self._target.model
-        self._uploads, self._throttle = (
-            SideStream(self.device),
-            LaunchThrottle(self.device, lead=12),
-        )
+        self._uploads = SideStream(self.device)
+        self._throttle = LaunchThrottle(self.device, lead=12)
         self._seen: dict[int | None, Tensor] = {}  # by layer; None is the head's input
         self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
@@ -52,11 +50,10 @@ class TapReader:
                 if type(module).__name__.endswith(_ROW_WISE):
                     forward = functools.partial(fuse(type(module).forward), module)
                     module.forward = functools.partial(_for_any_rows, forward)
-        if self._target.layers is None:
-            return
-        for index, layer in enumerate(self._target.layers):
-            layer.register_forward_hook(functools.partial(self._after_layer, index))
-        model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+        if self._target.layers is not None:
+            for index, layer in enumerate(self._target.layers):
+                layer.register_forward_hook(functools.partial(self._after_layer, index))
+            model.get_output_embeddings().register_forward_pre_hook(self._before_head)
 
     @property
     def shortcoming(self) -> str | None:
@@ -71,7 +68,7 @@ class TapReader:
     def read(
         self, documents: Sequence[npt.NDArray[np.int32]]
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """Each document's taps, [S, taps * hidden], and, if wanted, what the head would read."""
+        """Return each document's taps, [S, taps * hidden], and, if wanted, the head's input."""
         if len(documents) > 1 and not self.packs:
             return [states for document in documents for states in self.read([document])]
         lengths = list(map(len, documents))
@@ -103,17 +100,15 @@ class TapReader:
 
 
 def _boundaries(lengths: list[int]) -> dict[str, npt.NDArray[Any]]:
-    """Where the documents of one row start, as each kernel wants to be told."""
-    chunks = [-(-length // _FLA_CHUNK) for length in lengths]
+    """Return the document boundaries of a packed row, in the form that each kernel takes."""
+    counts = [-(-length // _FLA_CHUNK) for length in lengths]
+    chunks = [(index, chunk) for index, count in enumerate(counts) for chunk in range(count)]
     return {
         "position_ids": np.concatenate(list(map(np.arange, lengths)))[None],
         "cu_seq_lens_q": np.cumsum([0, *lengths], dtype=np.int32),
         "seq_idx": np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None],
         # fla would work this out in every layer, by reading the device.
-        "chunk_indices": np.array(
-            [(index, chunk) for index, count in enumerate(chunks) for chunk in range(count)],
-            dtype=np.int32,
-        ),
+        "chunk_indices": np.array(chunks, dtype=np.int32),
     }
 
 
@@ -131,10 +126,8 @@ def _attend_within_documents(
 ) -> tuple[Tensor, None]:
     """Causal attention, from [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
     if query.is_cuda and query.dtype == torch.bfloat16 and _has_flash_attention(query.device):
-        rows, longest = (
-            (each[0].transpose(0, 1) for each in (query, key, value)),
-            max(document_lengths),
-        )
+        rows = (each[0].transpose(0, 1) for each in (query, key, value))
+        longest = max(document_lengths)
         output = torch.ops.aten._flash_attention_forward(
             *rows, cu_seq_lens_q, cu_seq_lens_q, longest, longest, 0.0, True, False, scale=scaling
         )
@@ -154,7 +147,7 @@ def _has_flash_attention(device: torch.device) -> bool:
 
 
 def _for_any_rows(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """One graph for all lengths, so that nothing is padded."""
+    """Call `forward` with a dynamic row count: one graph for all lengths, and no padding."""
     rows = [tensor.flatten(0, -2) for tensor in inputs]
     for tensor in rows:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
