@@ -15,6 +15,7 @@ from .rows import REASONING_KEYS, Conversation, Message
 _log = logging.getLogger(__name__)
 
 CUT_OFF = {"finish_reason": "length"}  # marks an answer that the target did not end itself
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # families differ in what they call it
 _PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which no template writes
 _OPEN, _CLOSE = "<think>", "</think>"
 _QUOTED_TAG = re.compile(f"[ `'\"]{_CLOSE}")
@@ -33,18 +34,16 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
         self.tokenizer, self.thinking = tokenizer, thinking
         self._template = str(tokenizer.chat_template or "")
-        # Families differ in what they call the switch.
-        names = () if thinking is None else ("enable_thinking", "thinking")
-        self._switches = dict.fromkeys(names, thinking)
+        self._switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
         if not self._template:
             _log.warning(
                 "The target has no chat template, so each message is a plain line of text."
             )
-        if names and "thinking" not in self._template:
+        if self._switches and "thinking" not in self._template:
             _log.warning("The chat template has no switch for thinking, so prompts stay the same.")
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """What leads up to the last answer. Of plain text, the first half."""
+        """Encode what leads up to the last answer, or the first half of plain text."""
         if conversation.text is not None:
             (ids,) = self._encode([conversation.text], special=True)
             ids = ids[: min((len(ids) + 1) // 2, _MOST_TEXT_PROMPT_TOKENS)]
@@ -60,7 +59,7 @@ class ChatFormat:
         return ids
 
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
-        """Each of the assistant's turns. This needs no generation markers in the template."""
+        """Yield each of the assistant's turns. This needs no generation markers in the template."""
         if conversation.text is not None:
             yield Turn(None, conversation.text)
         messages, tools = list(map(self._as_served, conversation.messages)), conversation.tools
@@ -82,7 +81,7 @@ class ChatFormat:
                 yield Turn(prompt, answer, changes)
 
     def shared_start(self, earlier: str, earlier_ids: list[int], prompt: str) -> tuple[int, int]:
-        """The characters and tokens of an earlier prompt that need not be encoded again.
+        """Count the characters and tokens of an earlier prompt that need not be encoded again.
 
         No token spans a special one, so they end where the earlier prompt's last turn does.
         """
@@ -94,7 +93,7 @@ class ChatFormat:
         return cut, len(earlier_ids) - 1 - earlier_ids[::-1].index(token)
 
     def encode(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], list[int]]]:
-        """Each turn's prompt and answer. The tokenizer spreads a batch over the cores."""
+        """Encode each turn's prompt and answer. The tokenizer spreads a batch over the cores."""
         chats = [(prompt, answer) for prompt, answer, _ in turns if prompt is not None]
         special = not self._template  # a template writes its own special tokens
         prompts = self._encode([prompt for prompt, _ in chats], special)
@@ -119,27 +118,22 @@ class ChatFormat:
         return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
     def _answer(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
-        """What the target would write after `prompt`, up to and with the end of its turn."""
+        """Return what the target would write after `prompt`, through the end of its turn."""
         if prompt.rstrip().endswith(_CLOSE):  # thinking is off by the template's own default
             message = _without_reasoning(message)
         content = message["content"]
         if not self._template:
             return str(content + (self.tokenizer.eos_token or ""))
-        is_open = prompt.rstrip().endswith(_OPEN)
-        if (
-            _has_inline_reasoning(content) and _CLOSE not in content
-        ):  # it was cut off in mid-thought
+        is_open, is_inline = prompt.rstrip().endswith(_OPEN), _has_inline_reasoning(content)
+        if is_inline and _CLOSE not in content:  # it was cut off in mid-thought
             return _reasoning(message) if is_open else str(content)
         whole, reasoning = self._render([*before, message], tools, False), _reasoning(message)
         is_prefix = whole.startswith(prompt)
         answer = whole[len(prompt) :] if is_prefix else self._first_answer(prompt, message, tools)
-        is_inline = _has_inline_reasoning(content)
         if answer is None or (reasoning not in answer and (is_open or is_inline)):
             # The template writes a past turn otherwise than it starts a new one.
-            stand_in = {**message, "content": _PLACEHOLDER}
-            _, found, ending = self._render([*before, stand_in], tools, False).partition(
-                _PLACEHOLDER
-            )
+            marked = self._render([*before, {**message, "content": _PLACEHOLDER}], tools, False)
+            _, found, ending = marked.partition(_PLACEHOLDER)
             if is_open and is_inline:
                 content = content.lstrip().removeprefix(_OPEN).lstrip()
             elif is_open:
@@ -153,7 +147,7 @@ class ChatFormat:
         return answer.removesuffix(self._end_of_turn[1]).rstrip()
 
     def _without_ending(self, prompt: str, answer: str, message: Message) -> str:
-        """Of an answer that was cut off, only what was written: it closes no thought or turn."""
+        """Trim a cut-off answer to what was written: it closes no thought or turn."""
         content, reasoning = _without_reasoning(message)["content"].strip(), _reasoning(message)
         if prompt.rstrip().endswith(_OPEN) and not reasoning and _CLOSE not in message["content"]:
             return str(message["content"])  # the thought that the prompt opened
@@ -164,7 +158,7 @@ class ChatFormat:
         return answer[: answer.rfind(last) + len(last)]
 
     def _first_answer(self, prompt: str, message: Message, tools: Any) -> str | None:
-        """The turn as written with no earlier one, for templates that rewrite those."""
+        """Render the turn as if it were the first, for templates that rewrite earlier ones."""
         try:
             start = self._render(_SHORTEST_CHAT, tools, to_answer=True)
             whole = self._render([*_SHORTEST_CHAT, message], tools, to_answer=False)
@@ -175,7 +169,7 @@ class ChatFormat:
 
     @functools.cached_property
     def _end_of_turn(self) -> tuple[str, str]:
-        """Its token, and what the template adds that is never generated, such as a new header."""
+        """The end-of-turn token, and what follows it but is never generated, such as a header."""
         messages = [*_SHORTEST_CHAT, {"role": "assistant", "content": _PLACEHOLDER}]
         try:
             ending = self._render(messages, None, to_answer=False).partition(_PLACEHOLDER)[2]
@@ -193,7 +187,7 @@ class ChatFormat:
 
     @functools.cached_property
     def _marks_start_of_text(self) -> bool:
-        """SentencePiece starts each text with a space, which an answer after its prompt lacks."""
+        """Whether each text gets a leading space (SentencePiece), which an answer must lack."""
         first, second, both = self._encode(["\n", "a", "\na"], special=False)
         return first + second != both
 
@@ -222,13 +216,13 @@ class ChatFormat:
 
 
 def _is_learned(message: Message) -> bool:
-    """OpenAI's format gives a weight of 0 to a turn that is only context."""
+    """Whether a turn is trained on. OpenAI's format gives weight 0 to one that is only context."""
     is_empty = not (message["content"].strip() or _reasoning(message) or "tool_calls" in message)
     return message.get("weight") != 0 and not is_empty
 
 
 def _has_inline_reasoning(content: str) -> bool:
-    """The opening tag may have been part of the prompt. A tag that is talked about is not one."""
+    """Whether the text has a thought, which the prompt may have opened. Quoted tags are text."""
     has_closing_tag = _CLOSE in content and not _QUOTED_TAG.search(content)
     return has_closing_tag or content.lstrip().startswith(_OPEN)
 
@@ -248,7 +242,7 @@ def _without_reasoning(message: Message) -> Message:
 
 
 def _after_shared_start(whole: str, prompt: str) -> str:
-    """`whole` from the end of the turn's header, which is what `prompt` ends with."""
+    """Return `whole` from the end of the turn's header, which is what `prompt` ends with."""
     header = re.sub(rf"({_OPEN}|{_CLOSE}|\s)*$", "", prompt[-200:])[-16:]
     return whole.rpartition(header)[2]
 

@@ -14,7 +14,7 @@ _ORDER, _ANCHORS = 0, 1  # independent random streams
 
 @dataclass(frozen=True)
 class Schedule:
-    """A run is one stream of `length` positions: a shuffle of the samples for each epoch."""
+    """Maps each of a run's `length` positions to a sample, with a new shuffle for each epoch."""
 
     sample_count: int
     length: int

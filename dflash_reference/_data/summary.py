@@ -1,6 +1,7 @@
 """What the `data` command shows: the counts, the lengths, and one sample as training sees it."""
 
 import collections
+import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -25,13 +26,11 @@ class Summary:
     pieces: list[tuple[str, bool]]  # the sample's text, and whether each run is supervised
 
     def as_json(self) -> dict[str, Any]:
-        counts = self.counts
+        counts, kinds = self.counts, ("cut", "changed", "skipped")
         return {
             "rows_read": counts.read,
             "rows_used": counts.used,
-            **{
-                f"rows_{kind}": getattr(counts, kind).rows for kind in ("cut", "changed", "skipped")
-            },
+            **{f"rows_{kind}": getattr(counts, kind).rows for kind in kinds},
             "unused_columns": sorted(counts.unused_columns),
             "samples": counts.samples,
             "tokens": counts.tokens,
@@ -53,9 +52,8 @@ class Summary:
         )
         lines = [self.counts.summary(), *(f"  {_escape(line)}" for line in self.counts.reasons())]
         lines += ["", "Samples by length in tokens", *map(str.rstrip, bars), ""]
-        return "\n".join(
-            [*lines, f"{_escape(self.place)}, with ⟦supervised tokens⟧ marked", sample]
-        )
+        lines += [f"{_escape(self.place)}, with ⟦supervised tokens⟧ marked", sample]
+        return "\n".join(lines)
 
 
 def summarize(source: Source, chat: ChatFormat, max_length: int, shown: int) -> Summary:
@@ -68,17 +66,13 @@ def summarize(source: Source, chat: ChatFormat, max_length: int, shown: int) -> 
             chosen = place, zip(sample.ids.tolist(), sample.supervised.tolist(), strict=True)
     if chosen is None:
         raise InputError(f"--sample must be at most {counts.samples}, the number of samples")
-    pieces = [
-        (
-            chat.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False),
-            learned,
-        )
-        for learned, run in itertools.groupby(chosen[1], key=lambda pair: pair[1])
-    ]
+    decode = functools.partial(chat.tokenizer.decode, clean_up_tokenization_spaces=False)
+    runs = itertools.groupby(chosen[1], key=lambda pair: pair[1])
+    pieces = [(decode([token for token, _ in run]), learned) for learned, run in runs]
     lengths = {2**power: by_power[power] for power in range(min(by_power), max(by_power) + 1)}
     return Summary(counts, max_length, lengths, chosen[0], pieces)
 
 
 def _escape(text: str) -> str:
-    """Rows must not drive the terminal, or pass for the marks."""
+    """Escape characters that would drive the terminal, or pass for the marks."""
     return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)

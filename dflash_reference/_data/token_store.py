@@ -26,12 +26,12 @@ class Sample:
         return len(self.ids)
 
     def anchor_candidates(self) -> npt.NDArray[np.intp]:
-        """Positions of supervised tokens that another one follows."""
+        """Return the positions of supervised tokens that another one follows."""
         return np.flatnonzero(self.supervised[:-1] & self.supervised[1:])
 
 
 class TokenStore:
-    """The file has no name, so it goes when the process does. `_lock` guards its position."""
+    """Holds samples in a file that goes when the process does. `_lock` guards its position."""
 
     def __init__(
         self, samples: Iterable[Sample], counts: Counts, vocab_size: int, folder: Path | None
@@ -70,6 +70,5 @@ class TokenStore:
         with self._lock:
             self._file.seek(_BYTES_PER_TOKEN * (self._ends[index] - length))
             record = self._file.read(_BYTES_PER_TOKEN * length)
-        return Sample(
-            np.frombuffer(record, np.int32, length), np.frombuffer(record[-length:], np.bool_)
-        )
+        ids = np.frombuffer(record, np.int32, length)
+        return Sample(ids, np.frombuffer(record[-length:], np.bool_))

@@ -34,7 +34,7 @@ class _Row:
         self.has_long_prompt = self.is_cut = False
 
     def next_turn(self) -> Turn | None:
-        """Without the start of its prompt, if the last one's ids serve for that."""
+        """Return the next turn, less the start of its prompt that is encoded already."""
         try:
             turn = None if self.has_long_prompt else next(self._turns, None)
         except BadRow as error:
@@ -84,9 +84,8 @@ def tokenize(
             last_line = time.monotonic()
             _log.info("Tokenized %s rows", f"{counts.read:,}")
     if not counts.samples:
-        raise InputError(
-            f"nothing to learn from: no row has supervised tokens; {'; '.join(counts.reasons())}"
-        )
+        reasons = "; ".join(counts.reasons())
+        raise InputError(f"nothing to learn from: no row has supervised tokens; {reasons}")
 
 
 def _batches(conversations: Iterable[Conversation], counts: Counts) -> Iterator[list[Conversation]]:

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 # Not OPENAI_API_KEY, which would hand a key for one service to any other.
 KEY_VARIABLE = "DFLASH_API_KEY"
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 1.0, 60.0, 3600.0
-_REFUSALS, _PASSING = (400, 413, 422), (408, 409, 425, 429)
+_REFUSALS, _TRANSIENT = (400, 413, 422), (408, 409, 425, 429)
 _REMEDIES = {
     **dict.fromkeys([401, 403], f"put the server's API key in {KEY_VARIABLE}"),
     404: "check --model, and --server, which may be the whole address up to /chat/completions",
@@ -32,11 +32,11 @@ _LOOPBACK = re.compile(r"localhost|::1|0\.0\.0\.0|127(\.[0-9]+){3}")
 
 
 class Refused(Exception):
-    """The server will never take this request."""
+    """A request that the server will never accept."""
 
 
 class Unanswered(Exception):
-    """The cause may pass."""
+    """A request that failed for a transient cause, and may be retried."""
 
     def __init__(self, reason: str, retry_after: float = 0.0, was_reached: bool = True) -> None:
         super().__init__(reason)
@@ -44,7 +44,7 @@ class Unanswered(Exception):
 
 
 class Client:
-    """Errors that concern every request are a `RunError`."""
+    """Sends chat completion requests. Errors that concern every request are a `RunError`."""
 
     def __init__(self, config: RegenerateConfig) -> None:
         self.url, self._timeout = _endpoint(config.server or ""), config.timeout or TIMEOUT
@@ -76,7 +76,7 @@ class Client:
                 if (kind := kind_of(error)) not in self._reported:
                     self._reported.add(kind)
                     _log.warning("Trying again, as after any error like this: %s.", error)
-                # Spread out, so that requests which failed together do not return together.
+                # Jitter, so that requests which failed together do not return together.
                 await anyio.sleep(error.retry_after + pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
         return await self._ask_once(request)
@@ -98,7 +98,7 @@ class Client:
         return self._reply_in(response, request["max_tokens"])
 
     def _reply_in(self, response: httpx2.Response, max_tokens: int) -> Reply:
-        """The first reply shows whether one without a `finish_reason` is usual, or broken off."""
+        """Parse a reply. The first shows whether a missing `finish_reason` is usual, or a fault."""
         try:
             reply = parse_reply(response.content, max_tokens)
         except ValueError as error:
@@ -119,7 +119,7 @@ class Client:
         reason = f"HTTP {status}: {self._quoted(_message_in(response))}"
         if status in _REFUSALS:
             return Refused(reason)
-        if status not in _PASSING and not response.is_server_error:
+        if status not in _TRANSIENT and not response.is_server_error:
             remedy = _REMEDIES.get(status, "check --server")
         elif (wait := _retry_after(response)) > _LONGEST_RETRY_AFTER:
             remedy = f"run again in {wait / 3600:,.1f} hours, as the server asks"
@@ -128,14 +128,14 @@ class Client:
         return RunError(f"{self.url} answers {reason}. Remedy: {remedy}")
 
     def _quoted(self, text: str) -> str:
-        """A server's words may repeat the key, or hold codes for the terminal."""
+        """Make a server's text safe to print: it may repeat the key, or hold terminal codes."""
         text = text.replace(self._key, "***") if self._key else text
         printable = "".join(each if each.isprintable() else " " for each in text[:1000])
         return one_line(Exception(printable)).rstrip(".")
 
 
 def kind_of(error: Exception) -> str:
-    """Its message without the lengths and ids in it, so that rows can be counted by it."""
+    """Return the message without its lengths and ids, so that rows can be counted by it."""
     what, colon, detail = str(error).partition(": ")
     if what == _BAD_REPLY:  # it may quote an answer, and no two are alike
         return what
@@ -143,7 +143,7 @@ def kind_of(error: Exception) -> str:
 
 
 def _endpoint(server: str) -> httpx2.URL:
-    """The messages leave out the address, which may hold a secret."""
+    """Return the chat completions URL. Errors leave out the address, which may hold a secret."""
     try:
         url = httpx2.URL(server.strip())
     except httpx2.InvalidURL:
@@ -168,7 +168,7 @@ def _message_in(response: httpx2.Response) -> str:
 
 
 def _retry_after(response: httpx2.Response) -> float:
-    """The header holds seconds, or a date."""
+    """Return the seconds to wait. The header holds either those or a date."""
     value = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)

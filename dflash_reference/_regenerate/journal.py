@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -32,28 +32,24 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """Lines are only ever added. An index on disk finds each row's, so memory stays flat."""
+    """An append-only log of rows. An index on disk finds each row's line, so memory stays flat.
 
-    def __init__(self, path: Path, index: BinaryIO, files: contextlib.ExitStack) -> None:
-        self.path, self._index, self._files = path, index, files
+    The file appears with its first row, so a run that fails before that binds nothing.
+    """
+
+    def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
+        self.path, self._files = path, files
         self._reader: BinaryIO | None = None
         self._writer: BinaryIO | None = None
         self._settings: dict[str, Any] = {}
         self._size, self._synced = 0, time.monotonic()
         self.last_row = 0
         self.outputs: set[str] = set()  # the SHA-256 of each file that was written as the output
-
-    @classmethod
-    @contextlib.contextmanager
-    def opened(cls, path: Path) -> Iterator["Journal"]:
-        """The file appears with its first row, so a run that fails before that binds nothing."""
-        with contextlib.ExitStack() as files:
-            with writing(str(path)):
-                index = files.enter_context(tempfile.TemporaryFile(buffering=0, dir=path.parent))
-                journal = cls(path, index, files)
-                if path.exists():
-                    journal._load()
-            yield journal
+        with writing(str(path)):
+            index = tempfile.TemporaryFile(buffering=0, dir=path.parent)  # noqa: SIM115
+            self._index = files.enter_context(index)
+            if path.exists():
+                self._load()
 
     def require(self, settings: Mapping[str, Any]) -> None:
         """Record settings that decide the answers, or raise if the earlier rows had others."""
@@ -66,7 +62,7 @@ class Journal:
         return self._settings.setdefault(name, value)
 
     def recall(self, name: str) -> Any:
-        """What `require` was given for the earlier rows, if anything."""
+        """Return the value that was recorded for the earlier rows, if any."""
         return self._settings.get(name)
 
     def find(self, row: int) -> Entry | None:
@@ -85,7 +81,7 @@ class Journal:
                 self._append({"format_version": FORMAT_VERSION, "settings": self._settings})
             offset = self._size
             self._append(entry._asdict())
-            self._note(entry.row, offset)
+            self._index_row(entry.row, offset)
 
     def add_output(self, sha256: str) -> None:
         if sha256 not in self.outputs:
@@ -126,9 +122,9 @@ class Journal:
         if "output_sha256" in record:
             self.outputs.add(record["output_sha256"])
         else:
-            self._note(_entry(record).row, self._size)
+            self._index_row(_entry(record).row, self._size)
 
-    def _note(self, row: int, offset: int) -> None:
+    def _index_row(self, row: int, offset: int) -> None:
         self.last_row = max(self.last_row, row)
         self._index.seek(row * _OFFSET_BYTES)
         _write_all(self._index, offset.to_bytes(_OFFSET_BYTES))
@@ -149,7 +145,7 @@ class Journal:
 
 
 def as_line(record: object) -> bytes:
-    """Tables also hold values that JSON lacks, such as dates."""
+    """Encode a line of JSONL. Values that JSON lacks, such as a table's dates, become strings."""
     return json.dumps(record, ensure_ascii=False, default=str).encode() + b"\n"
 
 

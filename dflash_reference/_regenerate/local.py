@@ -33,7 +33,7 @@ class _Prompt(NamedTuple):
 
 class LocalEngine:
     def __init__(self, config: RegenerateConfig, journal: Journal) -> None:
-        """Raises if the journal's rows come from another target."""
+        """Load the target, and raise if the journal's rows come from another one."""
         self._config, self._batch_size = config, config.batch_size or BATCH_SIZE
         device = resolve_device(config.device)
         info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
@@ -48,7 +48,7 @@ class LocalEngine:
         self._positions: int | None = getattr(info.config, "max_position_embeddings", None)
 
     def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
-        """Each round gives one more turn to a pool of rows, and then fills the pool again."""
+        """Yield rows as they end. Each round answers one turn of a pool, and then refills it."""
         pool: list[Rewrite] = []
         size = _BATCHES_SORTED_TOGETHER * self._batch_size
         while pool := [*pool, *itertools.islice(rows, size - len(pool))]:
@@ -95,21 +95,20 @@ class LocalEngine:
             yield from (prompt.row for prompt in batch if prompt.row.is_done)
 
     def _complete(self, batch: Sequence[_Prompt]) -> list[Completion] | None:
-        """None if memory runs out."""
-        config, seeds = self._config, [each.row.seed(self._config.seed) for each in batch]
+        """Generate a batch's answers, or return None if memory runs out."""
+        config, prompts = self._config, [each.ids for each in batch]
         sampler = Sampler(config.temperature, config.top_p, config.top_k)
+        seeds = [each.row.seed(config.seed) for each in batch]
         try:
-            prompts = [each.ids for each in batch]
             return complete(self._target, prompts, batch[0].room, sampler, seeds)
         except torch.OutOfMemoryError:
             return None
 
 
 def _note_default(dtype: str, journal: Journal) -> None:
-    """A run may move to another kind of device, whose default differs."""
+    """Record the default dtype, and warn if the run has moved to a device with another."""
     if (first := journal.remember(DEFAULT_DTYPE, dtype)) != dtype:
         _log.warning(
-            "This run began in %s, and goes on in %s, the default of this device. "
-            "To keep the precision, give --dtype %s.",
-            *(first, dtype, first),
+            f"This run began in {first}, and goes on in {dtype}, the default of this device. "
+            f"To keep the precision, give --dtype {first}."
         )

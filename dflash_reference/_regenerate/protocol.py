@@ -3,16 +3,15 @@
 import json
 from typing import Any, NamedTuple
 
+from .._data.chat import THINKING_SWITCHES
 from .._data.counts import BadRow
 from .._data.files import is_text
 from .._data.rows import REASONING_KEYS, Columns, Conversation, Message, parse_row
-from .._settings.decoding import SamplingSettings
+from .._settings.regenerate import RegenerateConfig
 
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
-_NATURAL_ENDS = (
-    *("stop", "tool_calls", "function_call"),
-    *("end_turn", "eos", "eos_token", "stop_sequence"),
-)
+_STOPS = ("stop", "end_turn", "eos", "eos_token", "stop_sequence")
+_TOOL_CALLS = ("tool_calls", "function_call")
 _CUTS, _FILTERED = ("length", "max_tokens", "model_length"), "content_filter"
 
 
@@ -21,27 +20,22 @@ class Reply(NamedTuple):
     tokens: int | None
     is_cut: bool
     is_filtered: bool
-    has_reason: bool  # for its end
+    has_reason: bool  # whether it came with a finish_reason
 
 
-def request_fields(model: str, decoding: SamplingSettings) -> dict[str, Any]:
-    fields = {
-        "model": model,
-        "max_tokens": decoding.max_new_tokens,
-        "temperature": decoding.temperature,
-        "top_p": decoding.top_p,
-    }
-    if decoding.top_k:
-        fields["top_k"] = decoding.top_k
-    if decoding.thinking is not None:
-        switches = dict.fromkeys(("enable_thinking", "thinking"), decoding.thinking)
-        fields["chat_template_kwargs"] = switches
+def request_fields(config: RegenerateConfig) -> dict[str, Any]:
+    fields: dict[str, Any] = {"model": config.served_name, "max_tokens": config.max_new_tokens}
+    fields |= {"temperature": config.temperature, "top_p": config.top_p}
+    if config.top_k:
+        fields["top_k"] = config.top_k
+    if config.thinking is not None:
+        fields["chat_template_kwargs"] = dict.fromkeys(THINKING_SWITCHES, config.thinking)
     return fields
 
 
-def neutral_fields(decoding: SamplingSettings) -> dict[str, Any]:
-    """Servers take what a request leaves out from the model's generation_config, or their own."""
-    filters = {"top_k": -1, "min_p": 0.0} if decoding.temperature else {}
+def neutral_fields(config: RegenerateConfig) -> dict[str, Any]:
+    """Return fields that override the defaults of the server and the model's generation_config."""
+    filters = {"top_k": -1, "min_p": 0.0} if config.temperature else {}
     return {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, **filters}
 
 
@@ -63,7 +57,7 @@ def prompt_fields(conversation: Conversation, thinking: bool | None) -> dict[str
 
 
 def parse_reply(body: bytes, max_tokens: int) -> Reply:
-    """Raises ValueError if it is malformed, or ends for a reason that may leave half an answer."""
+    """Parse a chat completion. Raise ValueError if it is malformed, or may be half an answer."""
     try:
         document = json.loads(body)
         choice = document["choices"][0]
@@ -71,7 +65,7 @@ def parse_reply(body: bytes, max_tokens: int) -> Reply:
         tokens = (document.get("usage") or {}).get("completion_tokens")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"no chat completion in {body.decode(errors='replace')}") from None
-    if end and end not in (*_NATURAL_ENDS, *_CUTS, _FILTERED):
+    if end and end not in (*_STOPS, *_TOOL_CALLS, *_CUTS, _FILTERED):
         raise ValueError(f"its finish_reason is {end!r}")
     tokens = tokens if type(tokens) is int else None
     is_cut = end in _CUTS if end else (tokens or 0) >= max_tokens
@@ -91,16 +85,12 @@ def _answer_in(raw: dict[str, Any]) -> Message:
 
 
 def _call(call: dict[str, Any], place: int, number: int) -> dict[str, Any]:
-    """Servers insist on an id, which data often lacks. Mistral's takes nine letters or digits."""
+    """Format a tool call, with the id that servers insist on and data often lacks."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    function = {"name": name, "arguments": arguments}
-    return {
-        "id": call.get("id") or f"c{place:05}{number:03}",
-        "type": "function",
-        "function": function,
-    }
+    call_id = call.get("id") or f"c{place:05}{number:03}"  # Mistral's takes nine letters or digits
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _tool(tool: object) -> object:

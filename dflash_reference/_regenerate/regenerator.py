@@ -8,7 +8,8 @@ import logging
 import tempfile
 import time
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, BinaryIO, Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from .._base.errors import InputError, writing
 from .._base.files import locked_folder
@@ -26,32 +27,19 @@ _log = logging.getLogger(__name__)
 
 
 class PendingRows:
-    """Kept in a nameless file, so that pipes work, and later edits to the data do no harm."""
+    """Spools unanswered rows to a temporary file: pipes work, and later edits do no harm."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, folder: Path, files: contextlib.ExitStack) -> None:
         self.has_prompts = False
-
-    @classmethod
-    @contextlib.contextmanager
-    def of(
-        cls, source: Source, limit: int | None, journal: Journal, tally: RowTally
-    ) -> Iterator["PendingRows"]:
-        folder = journal.path.parent
-        with contextlib.ExitStack() as files:
-            with writing(f"the prompts to {folder}"):
-                pending = cls(file := tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-                files.callback(_discard, file)
-                pending._fill(source, limit, journal, tally)
-                file.flush()
-            yield pending
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        files.callback(self._discard)
 
     def __iter__(self) -> Iterator[Rewrite]:
         self._file.seek(0)
         for row, digest, place, messages, tools, text in map(json.loads, self._file):
             yield Rewrite(row, digest, Conversation(messages, json.loads(place), tools, text))
 
-    def _fill(self, source: Source, limit: int | None, journal: Journal, tally: RowTally) -> None:
+    def fill(self, source: Source, limit: int | None, journal: Journal, tally: RowTally) -> None:
         counts, last, taken = tally.counts, 0, 0
         for conversation in itertools.islice(source.read(counts, need_answers=False), limit):
             row, place, taken = counts.read, conversation.source, taken + 1
@@ -73,16 +61,16 @@ class PendingRows:
                 raise cannot_resume(f"--data changed: {place} is not the row that was answered")
         if taken != limit:
             _check_unanswered(journal, range(last + 1, journal.last_row + 1))
+        self._file.flush()
+
+    def _discard(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, closing fails to flush once more
+            self._file.close()
 
 
 def _check_unanswered(journal: Journal, absent_rows: Iterable[int]) -> None:
     if entry := next(filter(None, map(journal.find, absent_rows)), None):
         raise cannot_resume(f"--data changed: row {entry.row} was answered, and is gone")
-
-
-def _discard(file: BinaryIO) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, closing fails to flush once more
-        file.close()
 
 
 class Engine(Protocol):
@@ -93,20 +81,20 @@ class Engine(Protocol):
 class Regenerator:
     def __init__(self, config: RegenerateConfig) -> None:
         self._config, self._source = config, open_source(config, config.data)
-        self._output, self._tally = (
-            Output(config.out, self._source),
-            RowTally(config.skip_malformed),
-        )
+        self._output = Output(config.out, self._source)
+        self._tally = RowTally(config.skip_malformed)
         self._started: float | None = None
 
     def run(self) -> Regeneration:
-        output, tally, limit = self._output, self._tally, self._config.limit
+        output, tally = self._output, self._tally
         with contextlib.ExitStack() as stack:
             stack.enter_context(locked_folder(output.progress))
-            journal = stack.enter_context(Journal.opened(output.progress / "journal"))
+            journal = Journal(output.progress / "journal", stack)
             output.check_replaceable(journal)
             self._require_settings(journal)
-            pending = stack.enter_context(PendingRows.of(self._source, limit, journal, tally))
+            with writing(f"the prompts to {output.progress}"):
+                pending = PendingRows(output.progress, stack)
+                pending.fill(self._source, self._config.limit, journal, tally)
             if tally.rewritten:
                 _log.info("Resuming: %s rows have their answers", f"{tally.rewritten:,}")
             try:
@@ -120,13 +108,10 @@ class Regenerator:
                     error.add_note(str(self._result()))
                     error.add_note("Finished rows are kept: run the same command to go on.")
                 raise
-        if not result.rewritten and not (pending.has_prompts and result.remaining):
-            why = (
-                "; ".join(result.reasons)
-                if pending.has_prompts
-                else "no row has a prompt to answer"
-            )
-            raise InputError(f"nothing to write: {why}")
+        if not result.rewritten and not pending.has_prompts:
+            raise InputError("nothing to write: no row has a prompt to answer")
+        if not result.rewritten and not result.remaining:
+            raise InputError(f"nothing to write: {'; '.join(result.reasons)}")
         return result
 
     def _require_settings(self, journal: Journal) -> None:
@@ -160,7 +145,7 @@ class Regenerator:
         if self._config.server:
             from .served import ServedEngine
 
-            return stack.enter_context(ServedEngine.connected(self._config))
+            return ServedEngine(self._config, stack)
 
         import numpy  # noqa: F401  # torch would swallow a Ctrl-C that came while it imports this
 
@@ -169,7 +154,7 @@ class Regenerator:
         return LocalEngine(self._config, journal)
 
     def _settle(self, row: Rewrite, journal: Journal) -> None:
-        """Only answers are kept. The next run asks again for the rest, which costs little."""
+        """Count a row, and journal it if answered. Asking again for the others costs little."""
         tally, place, output = self._tally, row.conversation.source, _output_of(row)
         tally.add_tokens(row.tokens)
         if row.failure:

@@ -9,7 +9,7 @@ from .._data.rows import Conversation, Message
 
 
 class Rewrite:
-    """Until `is_done`, `conversation` is a prompt that waits for one of the three replies."""
+    """A row in progress. Until `is_done`, `conversation` awaits `answer`, `refuse` or `fail`."""
 
     def __init__(self, row: int, digest: str, original: Conversation) -> None:
         self.row, self.digest = row, digest
@@ -17,9 +17,8 @@ class Rewrite:
         self.answers = 0
         self.tokens: int | None = 0  # None: the server did not say
         self.changes: list[str] = []
-        if any(
-            each["role"] == "user" and not each["content"].strip() for each in original.messages
-        ):
+        questions = (each["content"] for each in original.messages if each["role"] == "user")
+        if not all(question.strip() for question in questions):
             self.changes.append("a user's message is empty, and is answered as it is")
         self.refusal: str | None = None
         self.failure: str | None = None
@@ -31,7 +30,7 @@ class Rewrite:
         return not self._ahead
 
     def seed(self, run_seed: int) -> int:
-        """Of this turn. Equal rows draw different answers, and no draw depends on the order."""
+        """Return this turn's seed. Equal rows get different ones, and order does not matter."""
         digest = hashlib.sha256(f"{run_seed} {self.row} {self.answers}".encode()).digest()
         return int.from_bytes(digest[:4]) >> 1  # some servers take no more than an int32
 
@@ -50,7 +49,7 @@ class Rewrite:
         self._advance()
 
     def refuse(self, reason: str) -> None:
-        """This prompt can get no answer. The turns that have one are kept."""
+        """End the row at a prompt that can get no answer. The turns that have one are kept."""
         messages = self.conversation.messages
         if not self.answers:
             self.refusal = reason
@@ -61,7 +60,7 @@ class Rewrite:
         self._end(reason)
 
     def fail(self, reason: str) -> None:
-        """This prompt may get an answer in another run."""
+        """Give the row up for now: another run may get an answer."""
         self.failure = reason
         self._ahead.clear()
 
@@ -76,7 +75,7 @@ class Rewrite:
 
 
 def _plan(messages: Sequence[Message]) -> list[Message | None]:
-    """The messages that stay, and None for each that the target writes."""
+    """List the messages that stay, and None for each that the target writes."""
     plan: list[Message | None] = []
     has_result = False
     for message in reversed(messages):

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 
 import anyio
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+from anyio.from_thread import start_blocking_portal
 
 from .._base.errors import RunError
 from .._settings.regenerate import CONCURRENCY, RegenerateConfig
@@ -23,25 +23,19 @@ _GREETING = {"messages": [{"role": "user", "content": "Say hello."}]}
 
 
 class ServedEngine:
-    """Requests run on an event loop in a thread of its own, so the caller may have one too."""
+    """Sends requests from an event loop in its own thread, so the caller may have a loop too."""
 
-    def __init__(self, config: RegenerateConfig, client: Client, portal: BlockingPortal) -> None:
+    def __init__(self, config: RegenerateConfig, stack: contextlib.ExitStack) -> None:
+        """Connect to the server, until `stack` closes."""
         self._config, self._concurrency = config, config.concurrency or CONCURRENCY
-        self._client, self._portal = client, portal
-        self._fields = request_fields(config.served_name, config)
-        self._one_check, self._checks = portal.call(anyio.Lock), 0
-
-    @classmethod
-    @contextlib.contextmanager
-    def connected(cls, config: RegenerateConfig) -> Iterator["ServedEngine"]:
-        client = Client(config)
-        with start_blocking_portal() as portal, portal.wrap_async_context_manager(client.http):
-            engine = cls(config, client, portal)
-            portal.call(engine._agree_on_fields)
-            yield engine
+        self._client, self._fields = Client(config), request_fields(config)
+        self._portal = stack.enter_context(start_blocking_portal())
+        stack.enter_context(self._portal.wrap_async_context_manager(self._client.http))
+        self._one_check, self._checks = self._portal.call(anyio.Lock), 0
+        self._portal.call(self._agree_on_fields)
 
     def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
-        """Whenever a row ends, the next one starts."""
+        """Yield rows as they end, and start the next one each time."""
         running: set[Future[Rewrite]] = set()
         ended: queue.SimpleQueue[Future[Rewrite]] = queue.SimpleQueue()
         try:
@@ -58,7 +52,7 @@ class ServedEngine:
                 future.cancel()
 
     async def _agree_on_fields(self) -> None:
-        """Strict servers refuse the fields that others need."""
+        """Find out which fields to send: strict servers refuse those that others need."""
         neutral = neutral_fields(self._config)
         greeting = self._fields | _GREETING | ({"seed": 0} if self._config.temperature else {})
         try:

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Regeneration:
-    """`rows` is the sum of the five counts after it. `str()` gives the command's summary."""
+    """The result of `regenerate`, which `str()` summarizes. `rows` sums the next five counts."""
 
     out: Path
     rows: int
@@ -34,10 +34,8 @@ class Regeneration:
         ]
         if self.new_rows and self.seconds:
             tokens = "the server does not count tokens"
-            if self.new_tokens is not None:
-                tokens = (
-                    f"{self.new_tokens:,} tokens, {self.new_tokens / self.seconds:,.0f} tokens/s"
-                )
+            if (count := self.new_tokens) is not None:
+                tokens = f"{count:,} tokens, {count / self.seconds:,.0f} tokens/s"
             lines.append(
                 f"This run: {self.new_rows:,} rows in {self.seconds:,.1f} s, "
                 f"{3600 * self.new_rows / self.seconds:,.0f} rows an hour; {tokens}"
@@ -54,7 +52,7 @@ class RowTally:
 
     @property
     def settled(self) -> int:
-        """The rows that this run is done with."""
+        """The number of rows that this run is done with."""
         others = self._copied, self._refused, self._failed, self.counts.skipped
         return self.rewritten + sum(tally.rows.total() for tally in others)
 
@@ -81,6 +79,8 @@ class RowTally:
 
     def result(self, out: Path, seconds: float) -> Regeneration:
         counts = self.counts
+        tallies = {"copied": self._copied, "refused": self._refused, "failed": self._failed}
+        reasons = [line for verb, tally in tallies.items() for line in tally.lines(verb)]
         return Regeneration(
             out=out,
             rows=counts.read,
@@ -89,12 +89,7 @@ class RowTally:
             malformed=counts.skipped.rows.total(),
             refused=self._refused.rows.total(),
             remaining=counts.read - self.settled + self._failed.rows.total(),
-            reasons=(
-                *self._copied.lines("copied"),
-                *self._refused.lines("refused"),
-                *self._failed.lines("failed"),
-                *counts.reasons(),
-            ),
+            reasons=(*reasons, *counts.reasons()),
             new_rows=self.new_rows,
             new_tokens=self.new_tokens,
             seconds=seconds,
