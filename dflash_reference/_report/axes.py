@@ -16,13 +16,13 @@ class Axis:
     is_logarithmic: bool = False
 
     def place(self, value: float) -> float:
-        """From 0 at the low end to 100 at the high one."""
+        """Map a value to a percentage, from 0 at the low end to 100 at the high one."""
         scale = math.log if self.is_logarithmic else float
         return 100 * (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
 
 def linear(low: float, high: float) -> Axis:
-    """Both ends move out to a tick."""
+    """Make a linear axis, with both ends moved out to a tick."""
     if high - low <= 1e-3 * max(abs(high), 1e-3):  # a flat line
         margin = abs(high) / 10 or 1
         low, high = low and low - margin, high + margin
@@ -52,7 +52,7 @@ def steps(last: int) -> Axis:
 
 
 def positions(count: int) -> Axis:
-    """With room for a bar at each."""
+    """Make an axis of block positions, with room for a bar at each."""
     stride = max(int(_round_stride(count / 16)), 1)
     return Axis(0.5, count + 0.5, _labelled([1, *range(stride, count + 1, stride)]))
 

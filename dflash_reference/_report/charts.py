@@ -63,8 +63,7 @@ def _loss(history: History, x: Axis) -> Chart:
     caption = f"Over each step's batch, weighted by position in the block.{_on_band(curve)}"
     if peaks[-1] > y.high:
         caption += f" It is cut off at the top, and reaches {axes.short(peaks[-1])}."
-    line = _line("first", "Loss", curve.stretches, x, y)
-    return Chart("loss", "Loss", caption, x, y, lines=[line], band=_band(curve, x, y))
+    return _with_band("loss", "Loss", caption, curve, x, y)
 
 
 def _validation(history: History, x: Axis) -> Chart:
@@ -111,8 +110,7 @@ def _queue(history: History, x: Axis) -> Chart:
         "Hidden states on their way to the drafter. When the queue is empty the drafter waits, "
         f"and when it is full the target does.{_on_band(curve)}"
     )
-    line = _line("first", "Queue fill", curve.stretches, x, y)
-    return Chart("queue", "Queue fill", caption, x, y, lines=[line], band=_band(curve, x, y))
+    return _with_band("queue", "Queue fill", caption, curve, x, y)
 
 
 def _on_band(curve: Curve) -> str:
@@ -127,16 +125,19 @@ def _line(style: str, label: str, stretches: list[list[Point]], x: Axis, y: Axis
     return Line(style, label, "".join(map(_path, runs)), dots)
 
 
-def _band(curve: Curve, x: Axis, y: Axis) -> str:
+def _with_band(name: str, title: str, caption: str, curve: Curve, x: Axis, y: Axis) -> Chart:
+    """Chart a curve's means as a line, and their range as a band."""
     outlines = (
         [(point.step, point.high) for point in each] + [(one.step, one.low) for one in each[::-1]]
         for each in (curve.stretches if curve.width > 1 else ())
     )
-    return "".join(_path(_place(*corner, x, y) for corner in each) + "Z" for each in outlines)
+    band = "".join(_path(_place(*corner, x, y) for corner in each) + "Z" for each in outlines)
+    line = _line("first", title, curve.stretches, x, y)
+    return Chart(name, title, caption, x, y, lines=[line], band=band)
 
 
 def _place(step: float, value: float, x: Axis, y: Axis) -> tuple[float, float]:
-    """Far outside the chart, browsers would draw nothing at all."""
+    """Return a point's coordinates, clamped: far outside the chart, browsers draw nothing."""
     return round(x.place(step), 2), round(min(max(100 - y.place(value), -100), 200), 2)
 
 

@@ -17,7 +17,7 @@ _RECENT_STEPS = 50
 
 
 class ProgressDisplay:
-    """Its methods are callbacks for one thread. Rates and loss are means over recent steps."""
+    """Shows progress through callbacks for one thread. Rates and loss are recent means."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -46,20 +46,15 @@ class ProgressDisplay:
 
     def step(self, metrics: StepMetrics) -> None:
         self._recent.append(metrics)
-        steps = len(self._recent)
+        loss = sum(past.loss for past in self._recent) / len(self._recent)
         durations = [past.tokens / past.tokens_per_second for past in self._recent]
         # The median, so that a step which compiled does not stand for all that follow.
         left = round(statistics.median_low(durations) * (metrics.total_steps - metrics.step))
+        rate = sum(past.tokens for past in self._recent) / sum(durations)
+        details = f"  loss {loss:.3f}  {rate:,.0f} tokens/s  queue {metrics.queue_fill:.0%}"
+        details += f"  {datetime.timedelta(seconds=left)} left"
         stages = self._describe_stages(sum(durations))
-        self.count(
-            metrics.step,
-            metrics.total_steps,
-            f"  loss {sum(past.loss for past in self._recent) / steps:.3f}"
-            f"  {sum(past.tokens for past in self._recent) / sum(durations):,.0f} tokens/s"
-            f"  queue {metrics.queue_fill:.0%}"
-            f"  {datetime.timedelta(seconds=left)} left",
-            stages,
-        )
+        self.count(metrics.step, metrics.total_steps, details, stages)
 
     def _describe_stages(self, seconds: float) -> str:
         recent, latest = self._recent, self._recent[-1]

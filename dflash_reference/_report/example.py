@@ -1,6 +1,7 @@
 """One answer as text, cut where accepted drafts and the target's own tokens meet."""
 
 import itertools
+import os
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -10,14 +11,9 @@ _MOST_PROMPT_TOKENS = 400
 _MOST_PASSES = 300  # each cut decodes all that is before it
 _JOINER = "\N{ZERO WIDTH JOINER}"
 # Browsers hide control characters, and those for direction reorder the text around them.
-_HIDDEN = (
-    *range(9),
-    *range(11, 32),
-    *range(127, 160),
-    *range(0x202A, 0x202F),
-    *range(0x2066, 0x206A),
-)
-_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _HIDDEN}
+_CONTROLS = (*range(9), *range(11, 32), *range(127, 160))
+_DIRECTION_MARKS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS + _DIRECTION_MARKS}
 
 
 class Piece(NamedTuple):
@@ -35,7 +31,7 @@ class Example(NamedTuple):
 
 
 def answer_lengths(decoded: Decoded) -> dict[int, float]:
-    """The acceptance length of each answer that has one, by its index."""
+    """Return the acceptance length of each answer that has one, by its index."""
     return {
         index: Decoded(decoded.block_size, decoded.about, [answer]).acceptance_length
         for index, answer in enumerate(decoded.answers)
@@ -44,7 +40,7 @@ def answer_lengths(decoded: Decoded) -> dict[int, float]:
 
 
 def typical_example(decoded: Decoded, tokenizer: Any) -> Example | None:
-    """The answer whose acceptance length is nearest to the overall one."""
+    """Pick the answer whose acceptance length is nearest to the overall one."""
     if not decoded.answers:
         return None
     lengths, overall = answer_lengths(decoded), decoded.acceptance_length
@@ -61,9 +57,10 @@ def typical_example(decoded: Decoded, tokenizer: Any) -> Example | None:
 
 
 def _decode(answer: Answer, tokenizer: Any) -> tuple[str, list[Piece]]:
-    """Tokens decoded alone lose spaces and break characters, so the whole text is cut instead.
+    """Decode the whole text, and cut it into the prompt and the answer's pieces.
 
-    A character that is split over tokens goes with the token that completes it.
+    Tokens decoded alone lose spaces and break characters. One that is split over tokens goes with
+    the token that completes it.
     """
     ids = answer.prompt + answer.tokens
 
@@ -71,7 +68,8 @@ def _decode(answer: Answer, tokenizer: Any) -> tuple[str, list[Piece]]:
         return str(tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False))
 
     def end_of(count: int, at_least: int) -> int:
-        end = max(_shared_length(text, decode(count)), at_least)
+        shared = os.path.commonprefix([text, decode(count)])  # noqa: RUF071  # text, not paths
+        end = max(len(shared), at_least)
         while 0 < end < len(text) and _belong_together(text[end - 1], text[end]):
             end += 1
         return end
@@ -88,11 +86,7 @@ def _decode(answer: Answer, tokenizer: Any) -> tuple[str, list[Piece]]:
     return prompt, pieces
 
 
-def _shared_length(text: str, start: str) -> int:
-    return next(length for length in range(len(start), -1, -1) if text.startswith(start[:length]))
-
-
 def _belong_together(before: str, after: str) -> bool:
-    """An accent and its letter, or the parts of an emoji."""
+    """Whether two characters are a letter and its accent, or parts of one emoji."""
     is_skin_tone = "\U0001f3fb" <= after <= "\U0001f3ff"
     return _JOINER in (before, after) or is_skin_tone or unicodedata.category(after)[0] == "M"

@@ -19,7 +19,7 @@ _LARGEST = 1e18  # so that no sum overflows
 
 @dataclass(slots=True)
 class Point:
-    """Some neighbouring steps."""
+    """The range and weighted mean of a value over neighbouring steps."""
 
     first: int
     last: int
@@ -51,7 +51,7 @@ class Point:
 
 
 class Curve:
-    """Each point stands for up to `width` steps, which doubles whenever there are too many."""
+    """A downsampled series. Each point covers `width` steps, which doubles when points abound."""
 
     def __init__(self) -> None:
         self.width, self.count = 1, 0
@@ -120,7 +120,7 @@ class History:
         ]
 
     def _add(self, line: bytes) -> bool:
-        """Return whether the line is a step's."""
+        """Add a line to the curves, and return whether it was a step's."""
         try:
             row = json.loads(line.decode())
             step = row["step"]
@@ -154,7 +154,7 @@ def _number(value: Any) -> float | None:
 
 
 def _lines(file: BinaryIO) -> Iterator[bytes]:
-    """Of a very long line, such as the zeros that a power cut leaves, only the start."""
+    """Yield each line, truncated if very long, such as the zeros that a power cut leaves."""
     is_start = True
     while piece := file.readline(_LONGEST_LINE):
         if is_start and (line := piece.removeprefix(codecs.BOM_UTF8).strip()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
@@ -14,11 +14,7 @@ from .axes import short
 from .example import answer_lengths, typical_example
 from .history import History
 
-
-class _Figure(NamedTuple):
-    label: str
-    value: str
-    detail: str
+_Figure = tuple[str, str, str]  # a label, a value and a detail
 
 
 def write_report(
@@ -30,7 +26,7 @@ def write_report(
     metrics: Path | None,
     caveat: str | None = None,
 ) -> None:
-    """`facts` are rows of a label and a text. `caveat` warns of the acceptance figures."""
+    """Write the page, with `facts` in its header and `caveat` above the acceptance figures."""
     history = History(metrics)
     page = _templates.get_template("page.html").render(
         decoded=decoded,
@@ -52,17 +48,14 @@ def _acceptance_figures(decoded: Decoded) -> Iterator[_Figure]:
     if not decoded.passes:
         return
     lengths, first = answer_lengths(decoded).values(), decoded.acceptance_by_position[0]
-    yield _Figure(
-        "Acceptance length",
-        f"{decoded.acceptance_length:.2f}",
-        f"tokens a pass, of at most {decoded.block_size}",
-    )
-    yield _Figure("First draft accepted", f"{first:.0%}", f"of {_count(decoded.passes, 'pass')}")
+    bound = f"tokens a pass, of at most {decoded.block_size}"
+    yield "Acceptance length", f"{decoded.acceptance_length:.2f}", bound
+    yield "First draft accepted", f"{first:.0%}", f"of {_count(decoded.passes, 'pass')}"
     if len(lengths) > 1:
         span = f"{min(lengths):.2f}\N{EN DASH}{max(lengths):.2f}"
-        yield _Figure("Range over prompts", span, "lowest and highest length")
+        yield "Range over prompts", span, "lowest and highest length"
     prompts = _count(len(decoded.answers), "prompt")
-    yield _Figure("New tokens", f"{decoded.new_tokens:,}", f"in answer to {prompts}")
+    yield "New tokens", f"{decoded.new_tokens:,}", f"in answer to {prompts}"
 
 
 def _training_figures(history: History) -> Iterator[_Figure]:
@@ -71,15 +64,15 @@ def _training_figures(history: History) -> Iterator[_Figure]:
     is_unfinished = history.total_steps > history.last_step
     planned = f"of {history.total_steps:,.0f} planned" if is_unfinished else ""
     tokens = f"over {short(history.tokens)} tokens" if history.tokens else ""
-    yield _Figure("Steps", f"{history.last_step:,}", planned or tokens)
+    yield "Steps", f"{history.last_step:,}", planned or tokens
     if points := history.curves["loss"].points:
         first, last = points[-1].first, points[-1].last
         steps = f"at step {last:,}" if first == last else f"mean from step {first:,} on"
-        yield _Figure("Last loss", f"{points[-1].mean:.3f}", steps)
+        yield "Last loss", f"{points[-1].mean:.3f}", steps
     if (rate := history.curves["tokens_per_second"]).points:
-        yield _Figure("Throughput", short(rate.mean), "tokens per second")
+        yield "Throughput", short(rate.mean), "tokens per second"
     if history.seconds > 0:
-        yield _Figure("Time in training", _duration(history.seconds), "over all starts")
+        yield "Time in training", _duration(history.seconds), "over all starts"
 
 
 def _count(number: int, noun: str) -> str:
