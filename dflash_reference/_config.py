@@ -79,6 +79,7 @@ class TrainConfig:
     prompt_column: str | None = _setting(None, "the column that holds the prompt")
     response_column: str | None = _setting(None, "the column that holds the answer")
     text_column: str | None = _setting(None, "the column that holds plain text")
+    encoding: str | None = _setting(None, "of text files that have no BOM (default: UTF-8)")
     skip_malformed: bool = _setting(
         False, "count and leave out malformed rows, in place of stopping"
     )

@@ -1,33 +1,31 @@
 """Parse a row of any supported shape into a conversation."""
 
 import dataclasses
-import json
-import reprlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InputError
+from .cells import parse_cell
 from .counts import BadRow
-from .files import is_text, parse_json
+from .messages import Message as Message
+from .messages import as_list, as_text, fold_keys, found_keys, parse_messages
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("question", "prompt", "instruction", "input")
 _ANSWER_KEYS = ("answer", "response", "completion", "output")
-_SYSTEM_KEYS, _TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
+_SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _USUAL_KEYS = (
-    *(*_CHAT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, *_TOOL_KEYS, *REASONING_KEYS),
-    *("text", "context", "history"),
+    *(*_CHAT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, *TOOL_KEYS, *REASONING_KEYS),
+    *("text", "context", "history", "turns", "category"),
 )
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_SHAREGPT_ROLES = {
-    "human": "user",
-    **dict.fromkeys(["gpt", "chatgpt", "model", "bing", "bard"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
-}
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*{\s*['"](role|content)['"]\s*:.*}\s*]""", re.DOTALL)
 
-Message = dict[str, Any]
+
+class _Unanswered(Message):
+    """The empty message between two turns of a user, which `regenerate` replaces."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,11 @@ class Columns:
         """List the columns that may be read, in lower case."""
         return {*_USUAL_KEYS, *(name.strip().lower() for name in vars(self).values() if name)}
 
+    def main(self) -> set[str]:
+        """List the columns of which each row needs one, in lower case."""
+        given = {name.strip().lower() for name in (self.messages, self.prompt, self.text) if name}
+        return given or {*_CHAT_KEYS, *_PROMPT_KEYS, "text", "turns"}
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -51,42 +54,57 @@ class Conversation:
     tools: list[Any] | None = None
     text: str | None = None  # plain text, in place of messages
     unused_columns: Sequence[str] = ()
+    category: str | None = None  # of a benchmark's prompt
 
     @classmethod
     def of_prompt(cls, prompt: str) -> "Conversation":
-        if not _text(prompt, "the prompt").strip():
+        if not as_text(prompt, "the prompt").strip():
             raise InputError("the prompt is empty")
         return cls([{"role": "user", "content": prompt}], "the prompt")
 
     @property
     def prompt(self) -> list[Message]:
-        """The messages that lead up to the last answer, or all of them if none follows."""
+        """The messages that lead up to the first open answer, or else to the last answer."""
+        for place, message in enumerate(self.messages):
+            if isinstance(message, _Unanswered):
+                return self.messages[:place]
         answered = self.messages[-1]["role"] == "assistant"
         return self.messages[:-1] if answered else self.messages
+
+    @property
+    def has_empty_prompt(self) -> bool:
+        """Whether a chat has a blank message from the user, or none at all."""
+        texts = [message["content"] for message in self.messages if message["role"] == "user"]
+        return self.text is None and not (texts and all(map(str.strip, texts)))
 
 
 def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) -> Conversation:
     """Turn one raw row into a conversation, or raise `BadRow`. Columns left over are unused."""
     if isinstance(raw, BadRow):
         raise raw
-    row = _fold_keys(raw, "each row")
+    row = fold_keys(raw, "each row")
     if columns.response and not need_answers and columns.response.strip().lower() not in row:
         columns = dataclasses.replace(columns, response=None)
+    category = str(row["category"]) if _filled(row, ["category"]) else None
     if columns.messages:
-        messages = _messages(row.pop(_column(row, columns.messages)))
+        key = _column(row, columns.messages)
+        messages = (_turns if key == "turns" else parse_messages)(row.pop(key))
     elif columns.prompt or columns.response:
         messages = _pair(row, columns)
     elif not columns.text and (chat := _chat_column(row)):
-        messages = _messages(row.pop(chat))
+        messages = parse_messages(row.pop(chat))
     elif columns.text or ("text" in row and not _filled(row, _PROMPT_KEYS + _ANSWER_KEYS)):
-        text = _text(row.pop(_column(row, columns.text or "text")), "text")
-        return Conversation([], source, text=text, unused_columns=_unused(row))
+        text = as_text(row.pop(_column(row, columns.text or "text")), "text")
+        return Conversation([], source, text=text, unused_columns=_unused(row), category=category)
+    elif _looks_like_json(row.get("turns")) and not _filled(row, _PROMPT_KEYS):
+        messages = _turns(row.pop("turns"))
     else:
         messages = _pair(row, columns)
 
     if messages[0]["role"] == "assistant":
         raise BadRow("the first message is the assistant's, so it has no prompt")
-    if need_answers and all(message["role"] != "assistant" for message in messages):
+    roles = [message["role"] for message in messages if not isinstance(message, _Unanswered)]
+    if need_answers and "assistant" not in roles:
         detail = (
             "have the target write one with `dflash-reference regenerate`, add an assistant "
             f"message or one of {', '.join(_ANSWER_KEYS)}, or give --response-column"
@@ -95,10 +113,10 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
     if not row:
         return Conversation(messages, source)
     if messages[0]["role"] != "system" and (keys := _filled(row, _SYSTEM_KEYS)):
-        messages.insert(0, {"role": "system", "content": _text(row.pop(keys[0]), keys[0])})
-    keys = [key for key in _TOOL_KEYS if _looks_like_json(row.get(key))]
-    tools = _objects(row.pop(keys[0]), keys[0]) if keys else None
-    return Conversation(messages, source, tools or None, unused_columns=_unused(row))
+        messages.insert(0, {"role": "system", "content": as_text(row.pop(keys[0]), keys[0])})
+    keys = [key for key in TOOL_KEYS if _looks_like_json(row.get(key))]
+    tools = as_list(row.pop(keys[0]), keys[0]) if keys else None
+    return Conversation(messages, source, tools or None, None, _unused(row), category)
 
 
 def _chat_column(row: dict[str, Any]) -> str | None:
@@ -116,7 +134,7 @@ def _looks_like_json(value: object) -> bool:
 
 def _column(row: dict[str, Any], name: str) -> str:
     if (key := name.strip().lower()) not in row:
-        raise BadRow(f"no column {name!r}", _found(row))
+        raise BadRow(f"no column {name!r}", found_keys(row))
     return key
 
 
@@ -135,15 +153,22 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
     if not prompts:
         expected = f"messages, conversations, text or one of {', '.join(_PROMPT_KEYS)}"
         flags = "--prompt-column, --response-column, --messages-column and --text-column"
-        raise BadRow("no known column", f"expected {expected}; {_found(row)}. {flags} name others")
+        reason = "no prompt" if answers else "no known column"
+        raise BadRow(reason, f"expected {expected}; {found_keys(row)}. {flags} name others")
     if prompts == ["instruction"] and not columns.prompt:  # Dolly's has two parts
         prompts += _filled(row, ["context"])
     messages = _history(row) if "history" in row else []
+    if all(_MESSAGES_AS_TEXT.fullmatch(str(row[key])) for key in prompts + answers):
+        row |= {key: as_list(row[key], key) for key in prompts + answers}
     for role, keys in (("user", prompts), ("assistant", answers)):
-        if len(keys) == 1 and isinstance(row[keys[0]], list):
-            messages += _messages(row[keys[0]])
+        if len(keys) == 1 and role == "user" and _is_list(row, keys[0]):
+            messages += _turns(row[keys[0]])
+            if answers and any(isinstance(message, _Unanswered) for message in messages):
+                raise BadRow("several turns have one answer", "write the row as messages")
+        elif len(keys) == 1 and isinstance(row[keys[0]], list):
+            messages += parse_messages(row[keys[0]])
         elif keys:
-            parts = [_text(row[key], key) for key in keys]
+            parts = [as_text(row[key], key) for key in keys]
             messages.append({"role": role, "content": "\n\n".join(parts)})
     for key in prompts + answers:
         row.pop(key, None)
@@ -153,14 +178,33 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
     return messages
 
 
+def _is_list(row: dict[str, Any], key: str) -> bool:
+    """Tell whether a prompt is a list. In a column other than `turns`, text stays text."""
+    return isinstance(row[key], list) or (key == "turns" and _looks_like_json(row[key]))
+
+
+def _turns(value: object) -> list[Message]:
+    """Parse messages, or MT-Bench's list of a user's turns, each of which waits for an answer."""
+    items = as_list(value, "turns")
+    texts = [
+        item["content"] if isinstance(item, dict) and list(item) == ["content"] else item
+        for item in items
+    ]
+    if not texts or any(isinstance(text, dict) for text in texts):
+        return parse_messages(items)
+    asked = [{"role": "user", "content": as_text(text, "turns")} for text in texts]
+    pairs = ((turn, _Unanswered(role="assistant", content="")) for turn in asked)
+    return [message for pair in pairs for message in pair][:-1]
+
+
 def _history(row: dict[str, Any]) -> list[Message]:
     """Parse LLaMA-Factory's earlier pairs. A column of another shape stays unused."""
-    pairs = parse_json(row["history"]) if isinstance(row["history"], str) else row["history"]
+    pairs = parse_cell(row["history"]) if isinstance(row["history"], str) else row["history"]
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         return []
     del row["history"]
     return [
-        {"role": role, "content": _text(text, "history")}
+        {"role": role, "content": as_text(text, "history")}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
@@ -177,86 +221,3 @@ def _side(
     if len(keys) > 1 and keys != ["instruction", "input"]:  # Alpaca's prompt has two parts
         raise BadRow(f"both {keys[0]} and {keys[1]} are present", f"choose with {flag}")
     return keys
-
-
-def _messages(value: object) -> list[Message]:
-    if not (items := _objects(value, "messages")):
-        raise BadRow("messages must be a list with at least one message")
-    return list(map(_message, items))
-
-
-def _message(raw: object) -> Message:
-    message = _fold_keys(raw, "each message")
-    speaker = message.get("role", message.pop("from", None))
-    content = message.get("content", message.pop("value", None))
-    role = str(speaker).strip().lower()
-    if role == "function_call":  # ShareGPT writes a call as a turn of JSON
-        role, content, message["tool_calls"] = "assistant", "", content
-    if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
-        detail = f"a message has role {reprlib.repr(speaker)}; expected one of {', '.join(_ROLES)}"
-        raise BadRow("an unknown role", detail)
-    calls = message.pop("tool_calls", message.pop("function_call", None))
-    if calls and (calls := _objects(calls, "tool_calls")):
-        message["tool_calls"] = list(map(_tool_call, calls))
-    if role == "tool" and _is_structured_result(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, list):
-        parts = [_fold_keys(part, "each part") for part in content]
-        if thoughts := [_text(part["thinking"], "part") for part in parts if "thinking" in part]:
-            message["reasoning_content"] = "".join(thoughts)
-        content = "".join(_text(p.get("text"), "part") for p in parts if "thinking" not in p)
-    content = "" if content is None and calls is not None else _text(content, "content")
-    return {**message, "role": role, "content": content}
-
-
-def _is_structured_result(content: object) -> bool:
-    if isinstance(content, list):
-        return not all(isinstance(p, dict) and "text" in map(str.lower, p) for p in content)
-    return isinstance(content, dict)
-
-
-def _tool_call(raw: object) -> dict[str, Any]:
-    """Convert a tool call to OpenAI's shape, with its arguments parsed as servers parse them."""
-    call = _fold_keys(raw, "each tool call")
-    if "function" not in call:
-        call = {"type": "function", "function": call}
-    function = _fold_keys(call["function"], "each tool call")
-    function["name"] = _text(function.get("name"), "a tool's name")
-    if isinstance(arguments := function.get("arguments") or function.pop("parameters", {}), str):
-        parsed = parse_json(arguments)
-        arguments = parsed if isinstance(parsed, dict) else arguments
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _objects(value: object, key: str) -> list[Any]:
-    """Return a value as a list, parsing the JSON text that a table holds in its place."""
-    value = parse_json(value) if isinstance(value, str) else value
-    if isinstance(value, BadRow):
-        raise BadRow(f"{key} must be a list, or one written as JSON", str(value))
-    if not isinstance(value, list | dict):
-        raise BadRow(f"{key} must be a list", f"found {reprlib.repr(value)}")
-    return value if isinstance(value, list) else [value]
-
-
-def _fold_keys(value: object, what: str) -> dict[str, Any]:
-    """Lower the keys' case, and drop nulls: table exports write them for unused columns."""
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} must be a JSON object", f"found {reprlib.repr(value)}")
-    present = [(key.strip().lower(), item) for key, item in value.items() if item is not None]
-    if len(folded := dict(present)) < len(present):
-        raise BadRow("two keys differ only in letter case or spaces", _found(value))
-    return folded
-
-
-def _text(value: object, key: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        is_column = isinstance(value, dict) and "0" in value
-        hint = '; from pandas, save with orient="records"' if is_column else ""
-        raise BadRow(f"{key} must be text", f"found {reprlib.repr(value)}{hint}")
-    if not is_text(text := str(value)):
-        raise BadRow(f"{key} holds half of a surrogate pair, which is not text")
-    return text
-
-
-def _found(keys: Iterable[str]) -> str:
-    return f"found keys {[key[:40] for key in keys][:20]}"

@@ -6,14 +6,17 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from .._config import Paths, TrainConfig, as_paths
 from .._errors import InputError
 from .counts import BadRow, Counts
-from .files import Rows, format_of, read_text_file
+from .csv_files import csv_rows
+from .files import ReadOptions, Rows, check_encoding, format_of
+from .hub import Dataset, Split, is_dataset_folder, open_dataset
+from .json_files import json_rows
 from .rows import Columns, Conversation, parse_row
-from .tables import dataset_rows, parquet_rows, reading
+from .tables import dataset_rows, parquet_rows
 
 _log = logging.getLogger(__name__)
 
@@ -22,11 +25,6 @@ _SPLIT_WORDS = ("train training", "validation valid val dev", "test testing eval
 _SPLIT_OF_WORD = {word: words.split()[0] for words in _SPLIT_WORDS for word in words.split()}
 _WILDCARD = re.compile(r"[*?[]")
 _Part = TypeVar("_Part")
-
-
-class _Dataset(NamedTuple):
-    name: str
-    rows: Any
 
 
 class Source:
@@ -41,11 +39,14 @@ class Source:
         usual_splits: Sequence[str] = TRAINING,
         columns: Columns | None = None,
         skip_malformed: bool | None = None,
+        encoding: str | None = None,
     ) -> None:
+        check_encoding(encoding)
         self.name = ", ".join(as_paths(paths))
-        self._subset, self._split, self._usual_splits = subset, split, usual_splits
+        self._subset, self._split, self._encoding = subset, Split(split, usual_splits), encoding
         self._columns, self.skip_malformed = columns or Columns(), skip_malformed
         self._warnings: list[str] = []  # logged by the first pass
+        self._logged: set[str] = set()
         self._parts = [part for path in as_paths(paths) for part in self._find(path)]
 
     def hold_out(self, other: "Source") -> bool:
@@ -64,20 +65,27 @@ class Source:
     @property
     def is_repeatable(self) -> bool:
         """Whether the rows can be read twice, which those of a pipe cannot."""
-        return all(isinstance(part, _Dataset) or os.path.isfile(part) for part in self._parts)
+        return all(isinstance(part, Dataset) or os.path.isfile(part) for part in self._parts)
 
     def read(self, counts: Counts | None = None, *, need_answers: bool) -> Iterator[Conversation]:
         """Stream the conversations. A malformed row raises when it is reached, unless skipped."""
         counts = counts or Counts(self.skip_malformed)
-        while self._warnings:
-            _log.warning(self._warnings.pop(0))
-        wanted = self._columns.wanted()
-        for place, raw in (row for part in self._parts for row in _rows(part, wanted)):
+        for warning in self._warnings:
+            self._warn_once(warning)
+        columns = self._columns
+        options = ReadOptions(columns.wanted(), columns.main(), self._encoding, self._warn_once)
+        for place, raw in (row for part in self._parts for row in _rows(part, options)):
             counts.read += 1
             try:
-                yield parse_row(raw, place, self._columns, need_answers)
+                conversation = parse_row(raw, place, columns, need_answers)
             except BadRow as error:
                 counts.refuse(error, place)
+                continue
+            if need_answers and conversation.has_empty_prompt:
+                counts.changed.add(
+                    "a prompt is empty, and its answer is learned all the same", place
+                )
+            yield conversation
         if not counts.read:
             raise InputError(f"{self.name} has no rows")
 
@@ -88,23 +96,28 @@ class Source:
                 if self.skip_malformed:
                     return
 
-    def _find(self, given: str) -> Sequence[Path | _Dataset]:
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._logged:
+            self._logged.add(warning)
+            _log.warning(warning)
+
+    def _find(self, given: str) -> Sequence[Path | Dataset]:
         if not given:
             raise InputError("one of the paths to data is empty")
         path = Path(os.path.expanduser(given))
         if os.path.isdir(path):
-            if self._subset or _is_saved_dataset(path) or _has_card(path):
-                return self._open_dataset(str(path))
+            if self._subset or is_dataset_folder(path):
+                return open_dataset(str(path), self._subset, self._split)
             if not (files := self._data_files(_files_under(path))):
                 raise InputError(f"{path} holds no JSONL, JSON, CSV or Parquet file")
             return self._of_split(given, path, files)
         if os.path.exists(path):
-            if self._split or self._subset:
+            if self._split.given or self._subset:
                 raise InputError(f"{given} is one file, so it has no splits or subsets")
         elif _WILDCARD.search(given):
             return self._matches(given, path)
         elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given) and not format_of(path):
-            return self._open_dataset(given)
+            return open_dataset(given, self._subset, self._split)
         return [path]
 
     def _matches(self, given: str, pattern: Path) -> list[Path]:
@@ -115,7 +128,7 @@ class Source:
             raise InputError(f"no file matches {given}")
         files = self._data_files(matches) or matches
         root = next(each for each in pattern.parents if not _WILDCARD.search(str(each)))
-        return self._of_split(given, root, files) if self._split else files
+        return self._of_split(given, root, files) if self._split.given else files
 
     def _data_files(self, files: list[Path]) -> list[Path]:
         known = self._keep(files, list(filter(format_of, files)), "of no known format")
@@ -123,10 +136,10 @@ class Source:
         return self._keep(known, distinct, "a link to one that is read")
 
     def _of_split(self, name: str, root: Path, files: list[Path]) -> list[Path]:
-        splits = {file: _split_of(file.relative_to(root), self._split) for file in files}
-        if len(named := set(filter(None, splits.values()))) < 2 and not self._split:
+        splits = {file: _split_of(file.relative_to(root), self._split.given) for file in files}
+        if len(named := set(filter(None, splits.values()))) < 2 and not self._split.given:
             return files
-        split = self._choose_split(name, sorted(named))
+        split = self._split.choose(name, sorted(named))
         return self._keep(files, [f for f in files if splits[f] == split], f"not of split {split}")
 
     def _keep(self, parts: Sequence[object], kept: list[_Part], why: str) -> list[_Part]:
@@ -135,37 +148,6 @@ class Source:
         if kept and (rest := [p for p in parts if isinstance(p, Path) and p not in same]):
             self._warnings.append(f"Left out {len(rest)} file(s), such as {rest[0]}: {why}.")
         return kept
-
-    def _open_dataset(self, name: str) -> Sequence[Path | _Dataset]:
-        """Open a split with `datasets`. Local files are read by us, with no guess at types."""
-        import datasets
-
-        is_saved, is_local = _is_saved_dataset(Path(name)), os.path.isdir(name)
-        with reading(f"{'the dataset in' if is_local else 'a file or hub dataset named'} {name}"):
-            if is_local and not is_saved:
-                splits = datasets.load_dataset_builder(name, self._subset).config.data_files
-                files = list(map(Path, splits[self._choose_split(name, list(map(str, splits)))]))
-                if all(map(format_of, files)):
-                    return files
-            if is_saved:
-                whole = datasets.load_from_disk(name)
-            else:
-                whole = datasets.load_dataset(name, self._subset)
-        if (is_saved and self._subset) or (self._split and not isinstance(whole, dict)):
-            raise InputError(f"{name} has no {'subsets' if self._subset else 'splits'}")
-        if not isinstance(whole, dict):
-            return [_Dataset(name, whole)]
-        split = self._choose_split(name, list(whole))
-        return [_Dataset(f"{name}, split {split}", whole[split])]
-
-    def _choose_split(self, name: str, present: list[str]) -> str:
-        if not self._split and len(present) == 1:
-            return present[0]
-        wanted = [self._split] if self._split else self._usual_splits
-        if split := next((each for each in wanted if each in present), None):
-            return split
-        flags = "--split or --validation-split"
-        raise InputError(f"{name} has no split {wanted[0]!r}: choose from {present} with {flags}")
 
 
 def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
@@ -193,21 +175,11 @@ def _source(config: TrainConfig, paths: Paths, split: str | None, usual: Sequenc
     )
 
 
-def _rows(part: Path | _Dataset, wanted: set[str]) -> Rows:
-    if isinstance(part, _Dataset):
-        return dataset_rows(*part, wanted)
-    return parquet_rows(part, wanted) if format_of(part) == ".parquet" else read_text_file(part)
-
-
-def _is_saved_dataset(folder: Path) -> bool:
-    has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return has_state or (folder / "dataset_dict.json").is_file()
-
-
-def _has_card(folder: Path) -> bool:
-    """Tell whether a folder has a dataset card that lists its files, as on the hub."""
-    card = folder / "README.md"
-    return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
+def _rows(part: Path | Dataset, options: ReadOptions) -> Rows:
+    if isinstance(part, Dataset):
+        return dataset_rows(*part, options)
+    readers = {".parquet": parquet_rows, ".csv": csv_rows, ".tsv": csv_rows}
+    return readers.get(format_of(part) or "", json_rows)(part, options)
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -216,7 +188,7 @@ def _files_under(path: Path) -> list[Path]:
     return sorted(file for file in found if not file.is_dir()) if path.is_dir() else [path]
 
 
-def _identity(part: Path | _Dataset) -> str:
+def _identity(part: Path | Dataset) -> str:
     return os.path.realpath(part) if isinstance(part, Path) else part.name
 
 

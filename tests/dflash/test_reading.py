@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 import tracemalloc
 
 import pyarrow
@@ -92,7 +93,12 @@ def test_every_shape_of_row_reads_the_same_in_every_format(tmp_path, name):
         assert read(save(tmp_path / name, WRITERS[name]([row, row]))) == [PAIR, PAIR], row
 
 
-@given(texts=st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r")), min_size=1))
+# A BOM that starts a line is where files were joined, and a tab may make a TSV file ambiguous.
+@given(
+    texts=st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\r\t\ufeff")), min_size=1
+    )
+)
 def test_any_text_survives_every_format(tmp_path_factory, texts):
     rows = [{"question": text, "answer": "a"} for text in texts]
     for name, write in WRITERS.items():
@@ -229,7 +235,7 @@ def test_a_bad_row_is_named_by_line_and_cause_or_counted(tmp_path, line, cause):
     ("name", "content", "cause"),
     [
         ("a.jsonl", b"\n\n", "no rows"),
-        ("a.jsonl", "{}".encode("utf-16"), "UTF-8"),
+        ("a.jsonl", pair("q").encode("utf-16")[:-1], "check --encoding"),
         ("a.jsonl.gz", gzip.compress(pair("q").encode() * 99)[:-12], "cannot read"),
         ("a.json", f"[\n{pair('q')},\n{{}}]", "line 4, row 2: no known column"),
         ("a.json", f"[\n{pair('q')},\n{{oops}}]", "line 4: not valid JSON"),
@@ -329,24 +335,56 @@ def datasets(tmp_path, monkeypatch):
     return datasets
 
 
-def test_a_dataset_laid_out_as_on_the_hub(tmp_path, monkeypatch, datasets):
-    folder = tmp_path / "copy"
+@pytest.fixture
+def hub_copy(tmp_path, monkeypatch, datasets):
+    """A folder that also stands for owner/name, for as long as it exists."""
+    folder = tmp_path / "name"
     splits = "[{split: train, path: one.parquet}, {split: test, path: two.parquet}]"
     subsets = f"[{{config_name: main, data_files: {splits}, default: true}}, %s]"
     other = "{config_name: other, data_files: two.parquet}"
     save(folder / "README.md", f"---\nconfigs: {subsets % other}\n---\n")
     for name in ("one", "two"):
         save(folder / f"{name}.parquet", as_parquet([{"question": name, "answer": "a"}]))
-    load = datasets.load_dataset
-    hub = {"owner/name": str(folder)}
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda name, *rest: load(hub.get(name, name), *rest)
-    )
-    for name in (folder, "owner/name"):
+    load = datasets.load_dataset_builder
+
+    def builder(name, *rest, **options):
+        if name == "owner/name" and folder.exists():
+            return load(str(folder), *rest, **options)
+        return load(name, *rest, **options)
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
+    return folder
+
+
+def go_offline(hub_copy):
+    """Leave only the caches, under the name that those of a hub dataset have."""
+    shutil.rmtree(hub_copy)
+    for cache in list(hub_copy.parent.glob("cache/**/name")):
+        cache.rename(cache.with_name("owner___name"))
+
+
+def test_a_dataset_laid_out_as_on_the_hub(hub_copy):
+    for name in (hub_copy, "owner/name"):
         assert questions(name) == ["one"]
         assert questions(name, split="test") == questions(name, subset="other") == ["two"]
         with pytest.raises(InputError, match=r"cannot read.*'third' not found"):
             read(name, subset="third")
+
+
+def test_only_the_wanted_split_is_fetched_and_it_opens_again_offline(hub_copy):
+    save(hub_copy / "two.parquet", "fetching this would fail")
+    assert questions("owner/name") == ["one"]
+    go_offline(hub_copy)
+    assert questions("owner/name") == ["one"]
+
+
+def test_the_cache_of_whole_datasets_is_used_and_left_whole(hub_copy, datasets):
+    assert questions("owner/name") == ["one"]
+    whole = datasets.load_dataset_builder("owner/name")
+    whole.download_and_prepare()
+    assert list(whole.as_dataset()) == ["train", "test"]
+    go_offline(hub_copy)
+    assert questions("owner/name", split="test") == ["two"]
 
 
 def test_a_saved_dataset(tmp_path, datasets):
