@@ -1,5 +1,6 @@
 """Read the rows of JSON Lines and JSON files. A malformed row is a `BadRow`."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from .counts import BadRow
 _BETWEEN_ROWS = re.compile(rf"[\s,{files.BOM}]+")
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
 _LIST_OF_OBJECTS = re.compile(r"\[\s*(?={)")
-_MAX_WRAPPERS = 4
+_MAX_WRAPPERS, _ROWS_TO_LOOK_AT = 4, 10
 # Table exports write NaN for an empty cell.
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -128,12 +129,12 @@ def _find_wrapped_rows(
         while member := _MEMBER.match(text, at):
             key, at = json.loads(member[1]), member.end()
             start = _LIST_OF_OBJECTS.match(text, at)
-            first_row = _JSON.raw_decode(text, start.end())[0] if start else {}
+            columns = _first_columns(text, start.end()) if start else {}
             if options.has_main_column([key]):  # such as conversations, which may wrap chats too
-                lists = (name for name, value in first_row.items() if isinstance(value, list))
+                lists = (name for name, value in columns.items() if isinstance(value, list))
                 if not options.has_main_column(lists):
                     return None
-            if not found and start and options.has_main_column(first_row):
+            if not found and start and options.has_main_column(columns):
                 found = [key], start.end()
             elif not found and text.startswith("{", at) and depth < _MAX_WRAPPERS:
                 inner = _find_wrapped_rows(text, options, at, depth + 1)
@@ -142,3 +143,14 @@ def _find_wrapped_rows(
     except (ValueError, RecursionError):
         pass  # the caller names the error when it gets there
     return found
+
+
+def _first_columns(text: str, at: int) -> dict[str, object]:
+    """Merge the first objects of a list, so that one incomplete row does not hide its columns."""
+    columns: dict[str, object] = {}
+    with contextlib.suppress(ValueError):
+        for _ in range(_ROWS_TO_LOOK_AT):
+            row, at = _JSON.raw_decode(text, at)
+            columns |= row if isinstance(row, dict) else {}
+            at = gap.end() if (gap := _BETWEEN_ROWS.match(text, at)) else at
+    return columns

@@ -153,7 +153,7 @@ def _pair(row: dict[str, Any], columns: Columns) -> list[Message]:
     if not prompts:
         expected = f"messages, conversations, text or one of {', '.join(_PROMPT_KEYS)}"
         flags = "--prompt-column, --response-column, --messages-column and --text-column"
-        reason = "no prompt" if answers else "no known column"
+        reason = "no prompt" if answers or row.keys() & _CHAT_KEYS else "no known column"
         raise BadRow(reason, f"expected {expected}; {found_keys(row)}. {flags} name others")
     if prompts == ["instruction"] and not columns.prompt:  # Dolly's has two parts
         prompts += _filled(row, ["context"])

@@ -122,6 +122,11 @@ def test_rows_inside_an_object_are_streamed(tmp_path, monkeypatch, caplog, wrap,
     assert "the list under" in caplog.text
 
 
+def test_a_wrappers_first_row_may_be_malformed(tmp_path):
+    path = save(tmp_path / "a.json", json.dumps({"data": [{"answer": "a"}, *ROWS]}))
+    assert questions(path, skip_malformed=True) == ["Café?", "2"]
+
+
 def test_a_row_is_not_taken_for_a_wrapper_and_two_lists_are_not_mixed(tmp_path):
     row = {"passages": [{"text": "p"}], "question": "q", "answer": "a"}
     assert questions(save(tmp_path / "a.json", json.dumps(row, indent=1))) == ["q"]
