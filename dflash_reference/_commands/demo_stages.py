@@ -15,7 +15,8 @@ from .._base.devices import has_fast_bfloat16, make_current, resolve_device, res
 from .._base.errors import InputError, writing
 from .._base.metrics import Evaluation
 from .._data.chat import CUT_OFF
-from .._data.rows import Conversation, Message
+from .._data.messages import Message
+from .._data.rows import Conversation
 from .._data.sources import Source
 from .._decoding.static_batch import AnswerWithStates, write_answers
 from .._drafters.config import DrafterConfig

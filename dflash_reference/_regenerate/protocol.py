@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from .._data.chat import THINKING_SWITCHES
 from .._data.counts import BadRow
 from .._data.files import is_text
-from .._data.rows import REASONING_KEYS, Columns, Conversation, Message, parse_row
+from .._data.messages import Message
+from .._data.rows import REASONING_KEYS, Columns, Conversation, parse_row
 from .._settings.regenerate import RegenerateConfig
 
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
