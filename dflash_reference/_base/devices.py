@@ -8,6 +8,8 @@ import torch
 from .errors import InputError
 from .launch import Launch
 
+GIB = 2**30
+
 
 def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -43,15 +45,17 @@ def resolve_device(name: str | None, gpus: range | None = None) -> torch.device:
 
 
 def resolve_roles(
-    target_names: Sequence[str] | None, drafter_names: Sequence[str] | None
+    target_names: Sequence[str] | None,
+    drafter_names: Sequence[str] | None,
+    may_be_absent: bool = False,
 ) -> tuple[list[torch.device], list[torch.device]]:
     """Return the target's and the drafter's devices.
 
     A role that lists none gets the GPUs that the other leaves, and shares only if none is left.
     If neither does, 3 GPUs in 8 train the drafter.
     """
-    targets = _resolve_role("--target-devices", target_names or ())
-    drafters = _resolve_role("--drafter-devices", drafter_names or ())
+    targets = _resolve_role("--target-devices", target_names or (), may_be_absent)
+    drafters = _resolve_role("--drafter-devices", drafter_names or (), may_be_absent)
     present = [torch.device("cuda", index) for index in _own_gpus()] or [torch.device("cpu")]
     if not targets and not drafters:
         drafters = present[-max(round(len(present) * 3 / 8), 1) :]
@@ -64,9 +68,11 @@ def drafter_kind(names: Sequence[str] | None) -> str:
     return "cuda" if ("cuda" in str(names).lower() if names else _gpu_count()) else "cpu"
 
 
-def _resolve_role(flag: str, names: Sequence[str]) -> list[torch.device]:
+def _resolve_role(flag: str, names: Sequence[str], may_be_absent: bool) -> list[torch.device]:
     listed = names.split(",") if isinstance(names, str) else names
-    devices = [resolve_device(name, _own_gpus()) for name in listed]
+    devices = [
+        resolve_device(name, range(2**7) if may_be_absent else _own_gpus()) for name in listed
+    ]
     if len({device.type for device in devices}) > 1:
         raise InputError(f"{flag} mixes cpu and cuda: its threads must all compute alike")
     return devices

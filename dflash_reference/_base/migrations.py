@@ -24,7 +24,13 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     inputs: dict[str, Any] = {"init": None, **_renamed(document["inputs"])}
     rows, samples, digest = re.split(" rows in | samples, ", inputs["data"])
     inputs["data"] = {"rows": int(rows), "samples": int(samples), "digest": digest}
-    settings = {"position_weights": "decay", "save_every": None, "keep_checkpoints": None}
+    settings: dict[str, Any] = {
+        "position_weights": "decay",
+        "save_every": None,
+        "keep_checkpoints": None,
+    }
+    settings |= {"warmup_ratio": 0.04, "weight_decay": 0.0}
+    settings["intermediate_size"] = document["drafter"]["intermediate_size"]
     drafter: dict[str, Any] = {"architecture": "dflash", "rope_scaling": [], "is_causal": None}
     return document | {
         "inputs": inputs,

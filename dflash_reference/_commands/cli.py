@@ -18,7 +18,7 @@ from .flags import add_flags
 _COMMANDS = demo, regenerate, train, data, generate, evaluate, export, doctor
 _TRAIN_EXTRA = {
     *("anyio", "datasets", "httpx2", "huggingface_hub", "jinja2", "numpy", "pyarrow"),
-    *("rich", "safetensors", "tomli_w", "transformers"),
+    *("rich", "safetensors", "tomli_w", "accelerate", "transformers"),
 }
 
 

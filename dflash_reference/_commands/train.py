@@ -1,6 +1,7 @@
 """`train`: train a drafter for a target model."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,10 @@ from .flags import command, flags_of
 
 if TYPE_CHECKING:
     from .._concurrency.processes import Processes
+    from .._training.estimate import Estimate
     from .._training.sources import OpenSources
+
+_log = logging.getLogger(__name__)
 
 _OnStep = Callable[[StepMetrics], None] | None
 
@@ -38,7 +42,22 @@ def train(config: TrainConfig, *, on_step: _OnStep = None) -> Path:
     with notes on the remedy and the last good checkpoint. After saving, SIGINT raises
     `KeyboardInterrupt`, and SIGTERM or SIGHUP `SystemExit`.
     """
+    if config.dry_run:
+        _log.info("%s", dry_run(config))
+        return RunFolder(config.out).drafter
     return train_on(None, config, on_step)
+
+
+def dry_run(config: TrainConfig) -> "Estimate":
+    """Plan a run and predict what it needs, without its weights and without touching `out`."""
+    data, held_out = sources_of(config)
+
+    from .._concurrency.processes import Processes
+    from .._training.estimate import estimate
+    from .._training.run import TrainingRun
+    from .._training.sources import live_sources
+
+    return estimate(TrainingRun(config, Processes(), live_sources).make_plan(data, held_out))
 
 
 def train_on(open_sources: "OpenSources | None", config: TrainConfig, on_step: _OnStep) -> Path:
@@ -90,6 +109,9 @@ def config_from(file: str | None, flags: dict[str, Any]) -> TrainConfig:
 @command("train", "train a drafter for a target model", flags_of(ConfigFlag, TrainConfig))
 def main(config: str | None = None, **flags: Any) -> None:
     checked = config_from(config, flags)
+    if checked.dry_run:
+        print(dry_run(checked))
+        return
 
     from .._report.console import ProgressDisplay
 

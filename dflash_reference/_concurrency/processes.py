@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._base.copies import REMEDY, random_data
 from .._base.errors import RunError, one_line
 from .._base.heartbeat import wait_until
 from .._base.launch import Launch
@@ -55,10 +56,23 @@ class Processes:
                 dist.destroy_process_group(self._host)
                 self._host = None
 
-    def use_nccl(self, is_possible_here: bool) -> None:
-        """Send gradients by NCCL in place of Gloo, if every process has GPUs of its own."""
-        if self._host and all(self.gather(is_possible_here and dist.is_nccl_available())):
+    def use_nccl(self, device: torch.device, has_own_gpus: bool) -> None:
+        """Send gradients by NCCL in place of Gloo, if every process has GPUs on which it works."""
+        is_possible = device.type == "cuda" and has_own_gpus and dist.is_nccl_available()
+        if self._host and all(self.gather(is_possible)):
             self._gpus = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            if not all(self.gather(self._sums_rightly(device))):
+                _log.warning(
+                    "NCCL corrupts data here, so gradients go through the host. %s", REMEDY
+                )
+                dist.destroy_process_group(self._gpus)
+                self._gpus = None
+
+    def _sums_rightly(self, device: torch.device) -> bool:
+        own = random_data(2**20, seed=self.launch.rank).float()
+        expected = sum(random_data(2**20, rank).float() for rank in range(self.launch.size))
+        self.all_reduce([own], device)
+        return bool((own == expected).all())
 
     def finish(self) -> None:
         """Wait until every process is done."""

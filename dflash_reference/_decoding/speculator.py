@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 import torch.nn.functional as F
 
-from .._base.devices import make_current, on_device, resolve_device, resolve_dtype
+from .._base.devices import make_current, on_device
 from .._base.errors import one_line
 from .._data.rows import Conversation
 from .._drafters.backbone import Drafter, Drafts
@@ -14,7 +14,7 @@ from .._formats.loading import choose_target, load_drafter
 from .._settings.decoding import SpeculationSettings
 from .._target.info import TargetInfo
 from .._target.model import Target
-from .._target.placement import Placement
+from .._target.placement import place_for_decoding
 from .draft_runner import DraftRunner
 from .generation import decode_prompt, through_stop
 from .sampler import Sampler
@@ -106,7 +106,7 @@ def _has_triton() -> bool:
 def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRunner:
     taps = drafter.config.target_layer_ids
     if use_graphs:
-        if target.info.has_static_cache:
+        if target.has_static_cache:
             return StaticRunner(target, taps, drafter.config.block_size)
         _log.warning(
             "This kind of target decodes without CUDA graphs here, so it is slow with and without "
@@ -119,8 +119,6 @@ def load_speculator(
     settings: SpeculationSettings, conversations: Iterable[Conversation]
 ) -> tuple[Speculator, list[list[int]]]:
     """Load both models and tokenize the prompts. The target's weights come last."""
-    device = resolve_device(settings.device)
-    dtype = resolve_dtype(settings.dtype, device)
     drafter, recorded, thinking = load_drafter(settings.drafter)
     name = choose_target(settings.target, recorded, settings.drafter)
     if settings.thinking is not None:
@@ -128,12 +126,17 @@ def load_speculator(
     info = TargetInfo(name, settings.trust_remote_code, thinking)
     info.check_fits(drafter.config)
     prompts = [info.prompt_ids(each, settings.max_new_tokens) for each in conversations]
-    make_current(device)
-    info.check_kernels([device], allow_slow=True)
-    target = Target.load(info, Placement(device, dtype))
+    placement = place_for_decoding(
+        info, settings, sum(each.nbytes for each in drafter.parameters())
+    )
+    make_current(device := placement.device)
+    info.check_kernels(placement.devices, allow_slow=True)
+    target = Target.load(info, placement)
     check_block_verification(target)
     sampler = _sampler(settings, device)
-    return Speculator(target, drafter.to(device, dtype), sampler, settings.cuda_graphs), prompts
+    return Speculator(
+        target, drafter.to(device, placement.dtype), sampler, settings.cuda_graphs
+    ), prompts
 
 
 def _sampler(settings: SpeculationSettings, device: torch.device) -> Sampler:

@@ -38,7 +38,7 @@ def write_answers(
     """Answer prompts in batches of like length. Only a target with a static cache gives states."""
     by_length = torch.tensor(list(map(len, prompts))).argsort(stable=True)
     batches = by_length.tensor_split(math.ceil(len(prompts) / _MOST_ROWS))
-    batcher = _StaticBatcher(target, taps) if target.info.has_static_cache else None
+    batcher = _StaticBatcher(target, taps) if target.has_static_cache else None
     answers: dict[int, AnswerWithStates] = {}
     for batch in map(Tensor.tolist, batches):
         on_progress(len(answers), len(prompts))

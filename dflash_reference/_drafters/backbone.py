@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._base.copies import safe_copies
 from .config import DrafterConfig
 from .layers import KeysValues, Layer
 from .masks import Blocks, dense_mask, tiled_mask, visible_keys
@@ -35,6 +36,7 @@ class EmbedAndHead:
         logits = self.head @ hidden.T
         return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
 
+    @safe_copies()
     def to(self, device: torch.device, dtype: torch.dtype) -> "EmbedAndHead":
         embedding = self.embedding.to(device, dtype)
         head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)

@@ -11,7 +11,7 @@ from .backbone import EmbedAndHead
 from .linear import GRADIENTS, VALUES, Fp8, fp8_linear, to_fp8
 
 ROW_MULTIPLE = 8  # of the rows that are scored together; a single row would compile anew
-_MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
+MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
 
 
 SoftmaxTerms = Callable[[bool, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor | Fp8]]
@@ -46,7 +46,7 @@ class LinearCrossEntropy:
         self, frozen: EmbedAndHead, in_fp8: bool = False, softmax: SoftmaxTerms = softmax_terms
     ) -> None:
         self.frozen, self._softmax, head = frozen, softmax, frozen.head
-        self._max_rows = max(_MOST_LOGITS[head.device.type] // len(head), ROW_MULTIPLE)
+        self._max_rows = max(MOST_LOGITS[head.device.type] // len(head), ROW_MULTIPLE)
         fp8_head = to_fp8(head, VALUES) if in_fp8 else None
         self._fp8_heads = None if fp8_head is None else (fp8_head, fp8_head.transposed())
 

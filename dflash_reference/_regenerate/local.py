@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base.devices import dtype_name, make_current, resolve_device, resolve_dtype
+from .._base.devices import dtype_name, make_current
 from .._base.errors import InputError
 from .._decoding.generation import Completion, complete
 from .._decoding.sampler import Sampler
@@ -16,7 +16,7 @@ from .._settings.regenerate import BATCH_SIZE, RegenerateConfig
 from .._target.fingerprint import fingerprint_files, fingerprint_weights
 from .._target.info import TargetInfo
 from .._target.model import Target
-from .._target.placement import Placement
+from .._target.placement import place_for_decoding
 from .journal import DEFAULT_DTYPE, Journal
 from .rewrite import Rewrite
 
@@ -35,15 +35,14 @@ class LocalEngine:
     def __init__(self, config: RegenerateConfig, journal: Journal) -> None:
         """Load the target, and raise if the journal's rows come from another one."""
         self._config, self._batch_size = config, config.batch_size or BATCH_SIZE
-        device = resolve_device(config.device)
         info = TargetInfo(config.target, config.trust_remote_code, config.thinking)
         journal.require(fingerprint_files(info))
-        dtype = resolve_dtype(config.dtype, device)
+        placement = place_for_decoding(info, config)
         if config.dtype is None:
-            _note_default(dtype_name(dtype), journal)
-        info.check_kernels([device], config.allow_slow_kernels)
-        make_current(device)
-        self._target = Target.load(info, Placement(device, dtype))
+            _note_default(dtype_name(placement.dtype), journal)
+        info.check_kernels(placement.devices, config.allow_slow_kernels)
+        make_current(placement.device)
+        self._target = Target.load(info, placement)
         journal.require(fingerprint_weights(self._target))
         self._positions: int | None = getattr(info.config, "max_position_embeddings", None)
 

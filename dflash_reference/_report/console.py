@@ -51,7 +51,8 @@ class ProgressDisplay:
         # The median, so that a step which compiled does not stand for all that follow.
         left = round(statistics.median_low(durations) * (metrics.total_steps - metrics.step))
         rate = sum(past.tokens for past in self._recent) / sum(durations)
-        details = f"  loss {loss:.3f}  {rate:,.0f} tokens/s  queue {metrics.queue_fill:.0%}"
+        details = f"  loss {loss:.3f} (running mean)  {rate:,.0f} tokens/s"
+        details += f"  queue {metrics.queue_fill:.0%}"
         details += f"  {datetime.timedelta(seconds=left)} left"
         stages = self._describe_stages(sum(durations))
         self.count(metrics.step, metrics.total_steps, details, stages)

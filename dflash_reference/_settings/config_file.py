@@ -17,7 +17,7 @@ from .training import TrainConfig
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
 # Each start must ask for these itself.
-_NOT_STORED = ("resume", "accept_changes", "trust_remote_code")
+_NOT_STORED = ("resume", "accept_changes", "trust_remote_code", "dry_run")
 
 # For each annotation: what to call it, the types that TOML may give, and whether it is a list.
 # None allows both.

@@ -14,15 +14,15 @@ class SamplingSettings(Settings):
 
     max_new_tokens: int = setting(256, "the most tokens of an answer", minimum=1)
     temperature: float = setting(0.0, "0 is greedy", minimum=0)
-    top_p: float | None = setting(None, "sample from the likeliest tokens that sum to X", above=0)
+    top_p: float | None = setting(
+        None, "sample from the likeliest tokens that sum to X", above=0, maximum=1
+    )
     top_k: int | None = setting(None, "sample from the N likeliest tokens", minimum=1)
     seed: int | None = setting(None, "fixes what is sampled", minimum=0)
     thinking: bool | None = setting_of(TrainConfig, "thinking")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.top_p and self.top_p > 1:
-            raise InputError(f"--top-p must be at most 1, not {self.top_p}")
         if not self.temperature and (self.top_p not in (None, 1) or self.top_k):
             raise InputError("--top-p and --top-k need a --temperature above 0")
 
@@ -31,6 +31,7 @@ class SamplingSettings(Settings):
 class DeviceSettings(Settings):
     device: str | None = setting(None, "cpu or cuda:N", shown="the first GPU, if there is one")
     dtype: DType | None = setting_of(TrainConfig, "dtype")
+    target_gib: float | None = setting_of(TrainConfig, "target_gib")
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ Paths = str | Path | Sequence[str | Path]
 def setting(default: Any, about: str, **details: Any) -> Any:
     """Declare a field that is also a flag. A `Literal` annotation gives its choices.
 
-    `details` are the limits `minimum`, `above` and `choices`; `shown`, the default as `--help`
-    describes it; `metavar`; and `positional`.
+    `details` are the limits `minimum`, `maximum`, `above` and `choices`; `shown`, the default as
+    `--help` describes it; `metavar`; and `positional`.
     """
     return dataclasses.field(default=default, metadata={"about": about, **details})
 
@@ -55,6 +55,8 @@ def _check(field: dataclasses.Field[Any], value: Any) -> None:
         raise InputError(f"{name} must be a finite number, not {value}")
     if "minimum" in limits and value < limits["minimum"]:
         raise InputError(f"{name} must be at least {limits['minimum']}, not {value}")
+    if "maximum" in limits and value > limits["maximum"]:
+        raise InputError(f"{name} must be at most {limits['maximum']}, not {value}")
     if "above" in limits and value <= limits["above"]:
         raise InputError(f"{name} must be above {limits['above']}, not {value}")
     if choices and value not in choices:

@@ -11,6 +11,7 @@ from .fields import DType, Paths, setting
 from .recipes import RECIPES
 
 SAVE_MINUTES, KEEP_CHECKPOINTS = 30, 3
+SLIDING_WINDOW, WARMUP_RATIO = 2048, 0.04
 
 # In each row, only the settings of one choice may be given.
 _ALTERNATIVES = (
@@ -44,6 +45,10 @@ class TrainConfig(DataSettings):
     )
     batch_size: int | None = _by_recipe("batch_size", "samples per step, in all", minimum=1)
     learning_rate: float | None = _by_recipe("learning_rate", "peak learning rate", above=0)
+    warmup_ratio: float | None = setting(
+        None, "share of the steps in which it rises", minimum=0, maximum=1, shown=WARMUP_RATIO
+    )
+    weight_decay: float | None = setting(None, "AdamW's, on matrices only", minimum=0, shown=0)
     max_length: int | None = _by_recipe("max_length", "tokens at which a sample is cut", minimum=2)
     anchors: int | None = _by_recipe("anchors", "blocks drawn from each sample", minimum=1)
     block_size: int | None = _by_recipe("block_size", "tokens per block, with anchor", minimum=2)
@@ -55,7 +60,12 @@ class TrainConfig(DataSettings):
         "target layers, from 0, whose output is read",
         note=", spread from layer 1 to the third from last",
     )
-    sliding_window: int = setting(2048, "window of all layers but the last; 0: none", minimum=0)
+    intermediate_size: int | None = setting(
+        None, "the width of the drafter's MLPs", minimum=1, shown="the target's"
+    )
+    sliding_window: int | None = setting(
+        None, "window of all layers but the last; 0: none", minimum=0, shown=SLIDING_WINDOW
+    )
     position_weights: Literal["decay", "dpace"] | None = _by_recipe(
         "position_weights", "weigh a block's slots by a fixed decay or by D-PACE"
     )
@@ -94,6 +104,9 @@ class TrainConfig(DataSettings):
         above=0,
         shown="a batch of the longest sample, and two passes for each target thread",
     )
+    target_gib: float | None = setting(
+        None, "most of the target's weights on one GPU; more are spread", above=0, shown="what fits"
+    )
     keep_gib: float = setting(0.0, "host memory for hidden states of later epochs", minimum=0)
     thinking: bool | None = setting(None, "the chat template's thinking mode", shown="its own")
     trust_remote_code: bool = setting(False, "run the Python files that come with the target")
@@ -113,6 +126,8 @@ class TrainConfig(DataSettings):
         600.0, "report a thread that is stuck this long; thrice ends the run; 0: never", minimum=0
     )
     tensorboard: bool | None = setting(None, "write TensorBoard logs", shown="if it is installed")
+    wandb: bool = setting(False, "log to Weights & Biases, as its WANDB_* variables say")
+    dry_run: bool = setting(False, "estimate steps, memory and disk, and load no weights")
     report: bool = setting(True, "write report.html at the end")
 
     validation_data: Paths | None = setting(None, "held-out prompts to measure acceptance on")

@@ -3,10 +3,9 @@
 import hashlib
 import json
 
-import torch
-
 from .info import TargetInfo
 from .model import Target
+from .weights import bit_sums
 
 _IGNORED_KEYS = {"transformers_version", "_commit_hash", "_name_or_path", "dtype", "torch_dtype"}
 
@@ -23,12 +22,8 @@ def fingerprint_files(info: TargetInfo) -> dict[str, str]:
 
 def fingerprint_weights(target: Target) -> dict[str, str]:
     """Hash exact sums of the weights' bits in bfloat16, which no device or dtype changes."""
-    total = squares = 0
-    for weight in target.model.parameters():
-        for piece in weight.detach().flatten().split(2**22):
-            bits = piece.to(torch.bfloat16).view(torch.int16).long()
-            total, squares = total + int(bits.sum()), squares + int(bits.square().sum())
-    return {"target_weights": _digest([total, squares])}
+    sums = getattr(target.model, "unmerged_bit_sums", None) or bit_sums(target.model)
+    return {"target_weights": _digest(sums)}
 
 
 def _digest(value: object) -> str:

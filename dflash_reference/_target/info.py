@@ -17,6 +17,7 @@ from .._base.errors import InputError, one_line
 from .._data.chat import ChatFormat
 from .._data.rows import Conversation
 from .._drafters.config import DrafterConfig
+from .adapters import find_adapter, is_adapter_key
 from .kernels import FLA, Kernel, inspect_kernels
 
 _log = logging.getLogger(__name__)
@@ -49,24 +50,30 @@ class TargetInfo:
         self.name = str(folder.resolve() if os.path.isdir(folder) else name)
         self._trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         with loading_target(self.name):
-            whole = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
-            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
+            self.adapter = find_adapter(self.name)
+            self.base = self.adapter.base if self.adapter else self.name
+            words = self.adapter.tokenizer if self.adapter else self.name
+            whole = transformers.AutoConfig.from_pretrained(self.base, **self._trust)
+            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.base)
             own_classes = self.stored_config.get("auto_map", {}) if trust_remote_code else {}
             remote = own_classes.get("AutoModelForCausalLM")
             built_in = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if whole.is_encoder_decoder or not (remote or built_in):
                 raise ValueError(f"{whole.model_type} is not a causal language model")
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.name, **self._trust)
+            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(words, **self._trust)
             # With no files to read, transformers makes up a tokenizer that drops all text.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
             if remote:
-                model_class: Any = get_class_from_dynamic_module(remote, self.name)
+                model_class: Any = get_class_from_dynamic_module(remote, self.base)
             else:
                 model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
         self._model_type = None if remote else whole.model_type.removesuffix("_text")
         self.config: Any = whole.get_text_config()
+        if self.adapter and self.adapter.vocab_size:
+            self.config.vocab_size = self.adapter.vocab_size
+        self.quantization: dict[str, Any] = self.stored_config.get("quantization_config") or {}
         self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
 
     @property
@@ -144,15 +151,15 @@ class TargetInfo:
         """Load the weights with transformers."""
         # With use_kernels, builds from the hub would replace the kernels that were checked.
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            self.name, output_loading_info=True, use_kernels=False, **self._trust, **options
+            self.base, output_loading_info=True, use_kernels=False, **self._trust, **options
         )
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if not is_adapter_key(key)):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
         return model
 
     def skeleton(self) -> Any:
         """Build the target's modules, without their weights."""
-        config = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
+        config = transformers.AutoConfig.from_pretrained(self.base, **self._trust)
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, **self._trust)

@@ -17,6 +17,7 @@ from .._drafters.backbone import EmbedAndHead
 from .info import TargetInfo, loading_target
 from .kernels import bind_kernels
 from .placement import Placement
+from .weights import copy_modules, is_plain
 
 
 class _Layout(NamedTuple):
@@ -44,7 +45,7 @@ class Target:
     ) -> None:
         """Wrap a model that is in memory. Most then run once, on `probe_length` tokens."""
         self.info, self.model, self.placement = info, model, placement
-        self.device = placement.device
+        self.device, self.is_plain = placement.device, is_plain(model)
         bind_kernels(info.modeling, gpus_among(placement.devices))
         model.eval()
         arguments = inspect.signature(model.forward).parameters
@@ -53,7 +54,7 @@ class Target:
         self._cache_name = next((name for name in names if name in arguments), names[-1])
         self._last_logits = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
         # A probe would tune a second set of kernels, for rows that hold one document.
-        packs = self.device.type == "cuda" and info.can_pack(self.device)
+        packs = self.device.type == "cuda" and self.is_plain and info.can_pack(self.device)
         self._layout = _Layout("model.layers", 1) if packs else self._find_layout(probe_length)
 
     @classmethod
@@ -63,15 +64,18 @@ class Target:
 
     def shallow_copy(self) -> "Target":
         """Share the weights but not the modules, some of which change their buffers as they run."""
-        shared = {id(weight): weight for weight in self.model.parameters()}
         other = copy.copy(self)
-        other.model = copy.deepcopy(self.model, shared)
+        other.model = copy_modules(self.model)
         return other
 
     def use_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> None:
         """Replace a shallow copy's attention. transformers makes no mask for an unknown name."""
         transformers.AttentionInterface.register(name, attend)
         self.model.set_attn_implementation(name)
+
+    @property
+    def has_static_cache(self) -> bool:
+        return self.is_plain and self.info.has_static_cache
 
     @property
     def layers(self) -> Any:

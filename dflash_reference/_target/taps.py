@@ -45,7 +45,7 @@ class TapReader:
         self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
             self._target.use_attention(_PACKED_ATTENTION, _attend_within_documents)
-        if fuse and target.info.is_checked:
+        if fuse and target.is_plain and target.info.is_checked:
             for module in model.modules():
                 if type(module).__name__.endswith(_ROW_WISE):
                     forward = functools.partial(fuse(type(module).forward), module)
@@ -89,13 +89,15 @@ class TapReader:
 
     def _after_layer(self, index: int, _layer: object, _inputs: object, output: Any) -> None:
         if index in self._taps:
-            self._seen[index] = (output[0] if isinstance(output, tuple) else output)[0]
+            self._seen[index] = (output[0] if isinstance(output, tuple) else output)[0].to(
+                self.device
+            )
         if index == max(self._taps) and not self._with_final:
             raise _EarlyExit
         self._throttle.wait()
 
     def _before_head(self, _head: object, inputs: tuple[Tensor, ...]) -> NoReturn:
-        self._seen[None] = inputs[0][0]
+        self._seen[None] = inputs[0][0].to(self.device)
         raise _EarlyExit
 
 

@@ -9,7 +9,7 @@ from .._base.errors import InputError
 from .._data.token_store import TokenStore
 from .._drafters.config import FULL, SLIDING, DrafterConfig
 from .._settings.recipes import Recipe
-from .._settings.training import TrainConfig
+from .._settings.training import SLIDING_WINDOW, TrainConfig
 from .._target.info import TargetInfo
 
 _log = logging.getLogger(__name__)
@@ -27,12 +27,13 @@ def drafter_config(
             "one's output is not available before its norm"
         )
     layers = config.layers or min(recipe.layers, max(depth // 4, 1))
-    sliding = layers - 1 if config.sliding_window else 0
+    window = SLIDING_WINDOW if config.sliding_window is None else config.sliding_window
+    sliding = layers - 1 if window else 0
     block_size = config.block_size or recipe.block_size
-    if sliding and config.sliding_window < block_size:
+    if sliding and window < block_size:
         raise InputError(f"--sliding-window must be 0, or at least the block size, {block_size}")
     heads, key_heads, head_dim = attention_shape(source)
-    width = getattr(source, "intermediate_size", None)
+    width = config.intermediate_size or getattr(source, "intermediate_size", None)
     rope = getattr(source, "rope_parameters", None) or {}
     return DrafterConfig(
         hidden_size=source.hidden_size,
@@ -42,7 +43,8 @@ def drafter_config(
         num_key_value_heads=key_heads,
         head_dim=head_dim,
         layer_types=(SLIDING,) * sliding + (FULL,) * (layers - sliding),
-        sliding_window=config.sliding_window if sliding else None,
+        sliding_window=window if sliding else None,
+        is_causal=False,  # engines have one causal flag for all layers
         block_size=block_size,
         mask_token_id=_mask_token(config.mask_token_id, target, samples),
         target_layer_ids=taps,

@@ -1,51 +1,38 @@
-"""Writes each step's metrics to `metrics.jsonl` and to TensorBoard."""
+"""Writes each step's metrics to `metrics.jsonl` and to the dashboards."""
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import logging
 import os
-import time
-from pathlib import Path
 from typing import Any
 
-from .._base.errors import InputError, writing
+from .._base.errors import writing
 from .._base.metrics import FORMAT_VERSION, StepMetrics
+from .._settings.training import TrainConfig
+from .dashboards import TensorBoard, Wandb
 from .folder import RunFolder
 
 _log = logging.getLogger(__name__)
-
-_GROUPS = {
-    "train": ("loss", "gradient_norm", "learning_rate"),
-    "validation": ("acceptance_length",),
-    "speed": (
-        *("tokens_per_second", "target_tokens_per_second", "drafter_tokens_per_second"),
-        *("target_wait_seconds", "drafter_wait_seconds", "queue_fill"),
-    ),
-}
-
-
-def uses_tensorboard(setting: bool | None) -> bool:
-    if setting is False or importlib.util.find_spec("tensorboard"):
-        return setting is not False
-    if setting:
-        raise InputError("--tensorboard needs that package: pip install tensorboard")
-    _log.warning("No TensorBoard logs: pip install tensorboard, or give --no-tensorboard.")
-    return False
 
 
 class Logs:
     """Appends to the logs, after dropping the rows past `first_step`, which will be redone."""
 
-    def __init__(self, folder: RunFolder, first_step: int, tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, first_step: int, config: TrainConfig) -> None:
         self._name = f"the metrics in {folder.path}"
         with writing(self._name), contextlib.ExitStack() as files:
             folder.metrics.touch()
             self._file = files.enter_context(folder.metrics.open("r+b"))
             self._keep_rows(first_step)
-            self._events = _Events(folder.tensorboard, first_step) if tensorboard else None
-            files.pop_all()
+            self._dashboards: list[TensorBoard | Wandb] = []
+            if config.tensorboard:
+                self._dashboards.append(TensorBoard(folder.tensorboard, first_step))
+            if config.wandb:
+                self._dashboards.append(Wandb(folder.path, first_step, config))
+            for dashboard in self._dashboards:
+                files.callback(dashboard.close)
+            self._files = files.pop_all()
 
     def _keep_rows(self, steps: int) -> None:
         end = rows = 0
@@ -70,8 +57,8 @@ class Logs:
         with writing(self._name):
             self._file.write(line.encode() + b"\n")
             self._file.flush()
-            if self._events:
-                self._events.add(scalars)
+            for dashboard in self._dashboards:
+                dashboard.add(scalars)
 
     @property
     def lacks_acceptance(self) -> bool:
@@ -93,9 +80,8 @@ class Logs:
 
     def close(self) -> None:
         # A write that failed has been reported.
-        with contextlib.suppress(OSError), self._file:
-            if self._events:
-                self._events.close()
+        with contextlib.suppress(OSError):
+            self._files.close()
 
 
 def _step_of(line: bytes) -> int | None:
@@ -103,36 +89,3 @@ def _step_of(line: bytes) -> int | None:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
         return None
-
-
-class _Events:
-    """Writes TensorBoard events unbuffered: `SummaryWriter` loses steps to a kill or full disk."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        folder.mkdir(exist_ok=True)
-        self._new_event = event_pb2.Event
-        seconds, fraction = divmod(time.time_ns(), 10**9)
-        path = folder / f"events.out.tfevents.{seconds}.{fraction:09}"
-        self._writer = RecordWriter(path.open("wb"))
-        self._write(file_version="brain.Event:2")
-        # This hides what an earlier start wrote from that step on.
-        self._write(step=first_step + 1, session_log={"status": event_pb2.SessionLog.START})
-
-    def add(self, row: dict[str, Any]) -> None:
-        values = [
-            {"tag": f"{group}/{name}", "simple_value": row[name]}
-            for group, names in _GROUPS.items()
-            for name in names
-            if row.get(name) is not None
-        ]
-        self._write(step=row["step"], summary={"value": values})
-
-    def _write(self, **fields: Any) -> None:
-        self._writer.write(self._new_event(wall_time=time.time(), **fields).SerializeToString())
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()

@@ -29,6 +29,8 @@ class StepMeter:
         self._plan, self._results, self._queue = plan, results, queue
         own_batch = math.ceil(plan.schedule.batch_size / plan.launch.size)
         self._balance = Balance(plan.target_devices, plan.drafter_devices, own_batch)
+        # A suggestion would count threads as devices.
+        self._balance.can_trade &= not any(each.budgets for each in plan.placements.values())
         self._started = time.perf_counter()
         self.latest: StepMetrics | None = None
 
@@ -72,7 +74,7 @@ class Balance:
         devices = targets + drafters
         kinds, are_distinct = {device.type for device in devices}, len(set(devices)) == len(devices)
         # Only like for like: a GPU to each thread, or equal shares of the cores.
-        self._can_trade = kinds == {"cpu"} or (kinds == {"cuda"} and are_distinct)
+        self.can_trade = kinds == {"cpu"} or (kinds == {"cuda"} and are_distinct)
         self._recent = collections.deque[tuple[float, float]](maxlen=_RECENT_STEPS)
 
     def add_step(
@@ -92,7 +94,7 @@ class Balance:
         }
 
     def _better_split(self, target: float, drafter: float) -> tuple[int, int] | None:
-        if not self._can_trade:
+        if not self.can_trade:
             return None
         devices = self._targets + self._drafters
 

@@ -3,20 +3,21 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.copies import safe_copies
 from .._base.tensor_files import HostTensor
 from .._concurrency.barrier import Barrier
 from .._concurrency.processes import Processes
 from .._concurrency.streams import Event, SideStream, Span
+from .._settings.training import WARMUP_RATIO
 from .packing import assign_largest_first
 from .replica import Replica
 
-_WARM_UP_SHARE = 0.04
 _MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _UPDATE_TIMEOUT_SECONDS = 15.0
@@ -38,12 +39,21 @@ def weights_in(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix("weight/"): state[key] for key in state if key.startswith("weight/")}
 
 
-def learning_rate_at(step: int, steps: int, peak: float) -> float:
+def learning_rate_at(
+    step: int, steps: int, peak: float, warmup_ratio: float = WARMUP_RATIO
+) -> float:
     """Linear warm-up, then cosine decay. `step` counts from 0."""
-    warm_up = math.ceil(steps * _WARM_UP_SHARE)
+    warm_up = math.ceil(steps * warmup_ratio)
     if step < warm_up:
         return peak * (step + 1) / warm_up
     return peak * (1 + math.cos(math.pi * (step + 1 - warm_up) / (steps + 1 - warm_up))) / 2
+
+
+def _adamw(weights: Collection[Tensor], weight_decay: float) -> torch.optim.AdamW:
+    """Decay only the matrices: a norm's weight belongs near 1, not 0."""
+    matrices = {"params": [each for each in weights if each.dim() > 1]}
+    others = {"params": [each for each in weights if each.dim() <= 1], "weight_decay": 0.0}
+    return torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
 
 
 class ShardedOptimizer:
@@ -60,6 +70,7 @@ class ShardedOptimizer:
         replicas: list[Replica],
         weights: dict[str, Tensor],
         processes: Processes | None = None,
+        weight_decay: float = 0.0,
     ) -> None:
         self._replicas, self._processes = replicas, processes or Processes()
         self._summed, self._updated_all = Barrier(len(replicas)), Barrier(len(replicas))
@@ -71,10 +82,7 @@ class ShardedOptimizer:
             {name: weights[name].to(own.device, torch.float32, copy=True) for name in names}
             for own, names in zip(replicas, assign_largest_first(sizes, len(replicas)), strict=True)
         ]
-        self._optimizers = [
-            torch.optim.AdamW([{"params": list(shard.values())}], weight_decay=0.0, fused=True)
-            for shard in self._shards
-        ]
+        self._optimizers = [_adamw(shard.values(), weight_decay) for shard in self._shards]
         self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
         self._updated = [Event(replica.device) for replica in replicas]
         # Each rank's sum of squared gradients, its loss and the loss's weight, on its own device.
@@ -129,6 +137,7 @@ class ShardedOptimizer:
             self._steps, self._updating = self._steps + 1, len(self._replicas)
 
     @torch.no_grad()
+    @safe_copies()
     def step(self, rank: int, learning_rate: float) -> Update:
         own, shard = self._replicas[rank], self._shards[rank]
         gradients = [own.gradients[name] for name in shard]
@@ -165,7 +174,8 @@ class ShardedOptimizer:
             torch._foreach_mul_(gradients, scale.float())
         for master, gradient in zip(shard.values(), gradients, strict=True):
             master.grad = gradient
-        self._optimizers[rank].param_groups[0]["lr"] = learning_rate
+        for group in self._optimizers[rank].param_groups:
+            group["lr"] = learning_rate
         self._optimizers[rank].step()
         for name, master in shard.items():
             own.weights[name].copy_(master)

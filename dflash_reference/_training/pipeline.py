@@ -23,7 +23,6 @@ from .._drafters.backbone import EmbedAndHead
 from .._drafters.cross_entropy import LinearCrossEntropy
 from .._drafters.objective import Objective
 from .._target.model import Target
-from .._target.placement import Placement
 from .meter import StepMeter
 from .optimizer import ShardedOptimizer, weights_in
 from .packing import Packer
@@ -61,7 +60,9 @@ class Pipeline:
         weights = weights_in(state) if state else first_weights
         weights = weights or initial_weights(plan.drafter, config.seed)
         self._replicas = _make_replicas(plan, weights, objective, head)
-        self.optimizer = ShardedOptimizer(self._replicas, weights, processes)
+        self.optimizer = ShardedOptimizer(
+            self._replicas, weights, processes, config.weight_decay or 0.0
+        )
         if state:
             self.optimizer.restore_moments(state, plan.steps.start)
         packer = Packer(plan.buckets, objective)
@@ -145,10 +146,9 @@ class Pipeline:
 def load_targets(plan: Plan) -> dict[torch.device, Target]:
     """Load the target on each device, one after another, since loading changes globals."""
     targets = {}
-    for device in dict.fromkeys(plan.target_devices):
+    for device, placement in plan.placements.items():
         # Kernels are tuned on their first call, so that should be of a real length.
         with on_device(device):
-            placement = Placement(device, plan.target_dtype)
             targets[device] = Target.load(plan.target, placement, plan.longest_sample)
     return targets
 

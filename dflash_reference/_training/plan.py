@@ -4,6 +4,7 @@ Every check that can be made without the target's weights is made here.
 """
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,14 @@ from typing import Any
 
 import torch
 
-from .._base.devices import check_cpu_compiler, dtype_name, has_fp8, resolve_dtype, resolve_roles
+from .._base.devices import (
+    GIB,
+    check_cpu_compiler,
+    dtype_name,
+    has_fp8,
+    resolve_dtype,
+    resolve_roles,
+)
 from .._base.errors import InputError
 from .._base.launch import Launch
 from .._data.schedule import Schedule
@@ -21,15 +29,17 @@ from .._drafters.config import DrafterConfig
 from .._drafters.linear import FP8_MULTIPLE
 from .._drafters.position_weights import PositionWeights, position_weights
 from .._settings.recipes import RECIPES, Recipe
-from .._settings.training import TrainConfig
+from .._settings.training import SLIDING_WINDOW, WARMUP_RATIO, TrainConfig
 from .._target.info import TargetInfo
+from .._target.placement import Placement, place, room_on, weight_bytes
 from .drafter_shape import drafter_config
+from .memory import DrafterMemory, pass_bytes
+from .optimizer import learning_rate_at
 from .packing import Document, ShapeBuckets, assign_largest_first
 from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
-GIB = 2**30
 _BY_RECIPE = ("epochs", "learning_rate", "max_length", "anchors", "position_weights", "chunk_slots")
 
 
@@ -54,7 +64,9 @@ def choose_hardware(
     config: TrainConfig, target: TargetInfo, launch: Launch | None = None, is_resumed: bool = False
 ) -> Hardware:
     launch = launch or Launch()
-    target_devices, drafter_devices = resolve_roles(config.target_devices, config.drafter_devices)
+    target_devices, drafter_devices = resolve_roles(
+        config.target_devices, config.drafter_devices, may_be_absent=config.dry_run
+    )
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     given = {name: value for name in _BY_RECIPE if (value := getattr(config, name))}
     recipe = dataclasses.replace(recipe, **given)
@@ -71,7 +83,8 @@ def choose_hardware(
             raise InputError(problem)
         _log.warning("The run's %s.", problem)
 
-    target.check_kernels(target_devices, config.allow_slow_kernels)
+    if not config.dry_run:
+        target.check_kernels(target_devices, config.allow_slow_kernels)
     max_length = target.longest_sample(recipe.max_length)
     return Hardware(
         launch, target_devices, drafter_devices, recipe, compile_layers, batch_size, max_length
@@ -87,6 +100,7 @@ class Plan(Hardware):
     longest_sample: int
     schedule: Schedule
     steps: range  # that are left to take, from 0
+    placements: dict[torch.device, Placement]  # by the device of a target thread
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
     buckets: ShapeBuckets
@@ -98,6 +112,20 @@ class Plan(Hardware):
     @property
     def compile_target(self) -> bool:
         return self.target_devices[0].type == "cuda" and self.config.compile is not False
+
+    @property
+    def warmup_ratio(self) -> float:
+        return WARMUP_RATIO if self.config.warmup_ratio is None else self.config.warmup_ratio
+
+    def device_pairs(self) -> list[tuple[torch.device, torch.device]]:
+        """List the devices that exchange data, but for those within a spread target."""
+        host = [(device, torch.device("cpu")) for device in self.target_devices]
+        senders = [self.target_devices[0], *self.drafter_devices]
+        return [*host, *itertools.product(senders, self.drafter_devices)]
+
+    def learning_rate_at(self, step: int) -> float:
+        peak, steps = self.recipe.learning_rate, self.schedule.steps
+        return learning_rate_at(step, steps, peak, self.warmup_ratio)
 
     def sample_at(self, position: int) -> Sample:
         return self.samples[self.schedule.sample_at(position)]
@@ -126,14 +154,21 @@ class Plan(Hardware):
 
     def resolved(self) -> TrainConfig:
         """The settings, with the defaults that were chosen."""
-        drafter = self.drafter
+        drafter, config = self.drafter, self.config
+        listed = [gpu for each in self.target_devices for gpu in self.placements[each].devices]
         chosen: dict[str, Any] = {name: getattr(self.recipe, name) for name in _BY_RECIPE} | {
             "target": self.target.name,
             "epochs": self.recipe.epochs if self.config.steps is None else None,
-            "target_devices": list(map(str, self.target_devices)),
+            "target_devices": list(map(str, listed)),
             "drafter_devices": list(map(str, self.drafter_devices)),
             "batch_size": self.batch_size,
             "block_size": drafter.block_size,
+            "warmup_ratio": self.warmup_ratio,
+            "weight_decay": config.weight_decay or 0.0,
+            "sliding_window": SLIDING_WINDOW
+            if config.sliding_window is None
+            else config.sliding_window,
+            "intermediate_size": drafter.intermediate_size,
             "layers": len(drafter.layer_types),
             "taps": list(drafter.target_layer_ids),
             **self.position_weights.settings(),
@@ -166,10 +201,10 @@ def make_plan(
     first_step: int = 0,
     continued: DrafterConfig | None = None,
 ) -> Plan:
-    """Plan a run over `samples`. `continued` is the shape of a warm start's drafter."""
+    """Plan a run over `samples`. `continued` is the shape of a stored drafter."""
     recipe, launch, batch_size = hardware.recipe, hardware.launch, hardware.batch_size
     target_devices, drafter_devices = hardware.target_devices, hardware.drafter_devices
-    if continued:
+    if continued and not first_step:
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
     length = recipe.epochs * len(samples) if config.steps is None else config.steps * batch_size
@@ -182,6 +217,28 @@ def make_plan(
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
     longest_sample = max(samples.lengths)
+    anchors, chunk_slots = recipe.anchors, recipe.chunk_slots
+    share = math.ceil(batch_size / (len(drafter_devices) * launch.size))
+    buckets = ShapeBuckets.up_to(
+        tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
+        blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
+        block_size=drafter.block_size,
+        static=hardware.compile_layers or hardware.drafter_on_gpu,
+    )
+    target_dtype = resolve_dtype(config.dtype, target_devices[0])
+    placements = [Placement(device, target_dtype) for device in target_devices]
+    if target_devices[0].type == "cuda":
+        memory = DrafterMemory(config, drafter, buckets, drafter_dtype, drafter_devices)
+        longest_pass = max(2 * RECIPES["cuda"].target_tokens, longest_sample)
+        activations = pass_bytes(
+            target, min(longest_pass, own_batch * longest_sample), states, target_dtype
+        )
+
+        def room(gpu: torch.device) -> int:
+            return room_on(gpu, activations + memory.on(gpu), config.target_gib)
+
+        placements = place(weight_bytes(target, target_dtype), target_devices, target_dtype, room)
+        target_devices = [placement.device for placement in placements]
     # Launching a pass takes the GIL for the same time whatever its length, so many threads need
     # longer passes.
     target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
@@ -196,17 +253,10 @@ def make_plan(
     if config.fp8 != "off":
         _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
-    anchors, chunk_slots = recipe.anchors, recipe.chunk_slots
-    share = math.ceil(batch_size / (len(drafter_devices) * launch.size))
-    buckets = ShapeBuckets.up_to(
-        tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
-        blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
-        block_size=drafter.block_size,
-        static=hardware.compile_layers or hardware.drafter_on_gpu,
-    )
     weighting = "decay" if config.loss_decay else recipe.position_weights
     return Plan(
-        **vars(hardware),
+        **vars(hardware) | {"target_devices": target_devices},
+        placements={placement.device: placement for placement in placements},
         config=config,
         target=target,
         drafter=drafter,
@@ -214,7 +264,7 @@ def make_plan(
         longest_sample=longest_sample,
         schedule=schedule,
         steps=range(first_step, steps),
-        target_dtype=resolve_dtype(config.dtype, target_devices[0]),
+        target_dtype=target_dtype,
         drafter_dtype=drafter_dtype,
         buckets=buckets,
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
@@ -227,7 +277,7 @@ def make_plan(
 def _check_fp8(
     config: TrainConfig, drafter: DrafterConfig, devices: list[torch.device], dtype: torch.dtype
 ) -> None:
-    if dtype != torch.bfloat16 or not all(map(has_fp8, devices)):
+    if dtype != torch.bfloat16 or not (config.dry_run or all(map(has_fp8, devices))):
         raise InputError("--fp8 needs bfloat16, and drafter GPUs of compute capability 8.9 or more")
     if config.vocabulary != "full":
         raise InputError("--fp8 needs --vocabulary full")

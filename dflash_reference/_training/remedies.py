@@ -6,7 +6,7 @@ from .._base.errors import InputError, RunError
 
 _NOT_FINITE = "If it recurs at once, move the newest checkpoint away, to go on from an earlier one."
 _MEMORY_REMEDIES = {
-    "target": "lower --max-length, --queue-gib or --keep-gib, or give drafters their own GPUs",
+    "target": "lower --target-gib, --max-length, --queue-gib or --keep-gib, or add GPUs",
     "drafter": "lower --chunk-slots, give --checkpointing, or add --drafter-devices",
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._base.errors import InputError
 from .._data.counts import Counts
+from .._drafters.architectures import ARCHITECTURES
 from .._drafters.config import DrafterConfig
 from .._settings.changes import differences
 from .._settings.config_file import read_config_file, stored_settings
@@ -19,10 +20,11 @@ from .checkpoints import Record
 _log = logging.getLogger(__name__)
 
 # Settings that decide what is learned. Threads, devices, precision and memory are free to change.
-_SHAPE = ("layers", "taps", "block_size", "sliding_window", "mask_token_id")
+_SHAPE = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
 _SAMPLING = ("seed", "batch_size", "max_length", "anchors")
 _RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary", "thinking")
-_SCHEDULE = ("steps", "epochs", "learning_rate")  # changed on purpose, to extend or rescue a run
+# These are changed on purpose, to extend or rescue a run.
+_SCHEDULE = ("steps", "epochs", "learning_rate", "warmup_ratio", "weight_decay")
 _SAVING = ("save_every", "keep_checkpoints")  # a default must not delete what the run has kept
 _LASTING = (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
 
@@ -57,7 +59,7 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any
     _refuse_shape(changed(_SHAPE))
     check_inputs(record, config, inputs, changed(_RECIPE))
     if changes := changed(_SCHEDULE):
-        _log.warning("The learning rate follows a new schedule from here: %s.", "; ".join(changes))
+        _log.warning("The optimizer follows a new schedule from here: %s.", "; ".join(changes))
 
 
 def report_other_changes(stored: Path, config: TrainConfig) -> None:
@@ -84,8 +86,16 @@ def check_inputs(
         _log.warning("Going on, although %s.", changes)
 
 
-def check_drafter(record: Record, drafter: Mapping[str, Any]) -> None:
-    _refuse_shape(differences(record.drafter, drafter, str))
+def stored_shape(record: Record) -> DrafterConfig:
+    """Rebuild the drafter's config, which a resumed run keeps whatever today's defaults are."""
+    kind = ARCHITECTURES[record.drafter.get("architecture", "dflash")].config
+    values = {field.name: record.drafter.get(field.name) for field in dataclasses.fields(kind)}
+    _refuse_shape(differences(record.drafter, values, str))
+    return kind(**{name: _with_tuples(value) for name, value in values.items()})
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def check_processes_agree(each: list[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._base.copies import check_copies
 from .._base.devices import has_own_gpus
 from .._base.errors import InputError, one_line
 from .._base.metrics import Decoded, StepMetrics
@@ -23,15 +24,16 @@ from .._target.fingerprint import fingerprint_files, fingerprint_weights
 from .._target.info import TargetInfo
 from . import resume
 from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
+from .dashboards import check_wandb, uses_tensorboard
 from .folder import RunFolder
-from .logs import Logs, uses_tensorboard
+from .logs import Logs
 from .pipeline import Pipeline, load_targets
-from .plan import choose_hardware, make_plan
+from .plan import Plan, choose_hardware, make_plan
 from .remedies import remedy_for
 from .sources import OpenSources
 from .tokens import tokenize_to_store
 from .validation import Validator, training_prompts, validation_prompts
-from .warm_start import continued_shape, origin_of
+from .warm_start import origin_of
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class TrainingRun:
         self, data: Source, held_out: Source | None, on_step: Callable[[StepMetrics], None] | None
     ) -> None:
         try:
-            self._set_up(data, held_out)
+            self._set_up(self.make_plan(data, held_out))
             if self._is_leader:
                 self._open_folder()
             self._train(on_step)
@@ -64,10 +66,11 @@ class TrainingRun:
             if self._logs:
                 self._logs.close()
 
-    def _set_up(self, data: Source, held_out: Source | None) -> None:
-        """Check and load everything, the cheapest checks first, without changing the folder."""
+    def make_plan(self, data: Source, held_out: Source | None) -> Plan:
+        """Check all that needs no weights, the cheapest first, without changing the folder."""
         config, processes = self._config, self._processes
         tensorboard = self._is_leader and uses_tensorboard(config.tensorboard)
+        check_wandb(config)
         record = processes.gather(self._find_checkpoint() if self._is_leader else None)[0]
         if record:
             config = resume.inherit(config, record)
@@ -80,37 +83,43 @@ class TrainingRun:
 
         scratch = self.folder.path if self.folder.path.is_dir() else None
         step = record.step if record else 0
-        continued = origin.shape and continued_shape(origin.shape, config, info)
+        if origin.shape:
+            info.check_fits(origin.shape)
         hardware = choose_hardware(config, info, processes.launch, is_resumed=step > 0)
         samples = tokenize_to_store(data, info, hardware.max_length, scratch)
-        self.plan = plan = make_plan(config, info, hardware, samples, step, continued)
-        if (
-            plan.compile_layers or plan.drafter_on_gpu
-        ):  # where flex_attention is compiled either way
-            require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=config.cuda_graphs)
+        self.plan = plan = make_plan(config, info, hardware, samples, step, origin.shape)
         self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
-        drafter = resume.drafter_shape(plan.drafter)
         rows = resume.fingerprint_data(samples.counts)
         if record:
             resume.check_inputs(record, config, rows)
-            resume.check_drafter(record, drafter)
         self.held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
+        self._record, self._first_weights, self._inputs = record, origin.weights, inputs | rows
+        return plan
 
+    def _set_up(self, plan: Plan) -> None:
+        """Load the target and the checkpoint, still without changing the folder."""
+        config, processes, record = plan.config, self._processes, self._record
+        if plan.buckets.static:  # then at least flex_attention is compiled
+            require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=config.cuda_graphs)
+        check_copies(plan.device_pairs())
         targets = load_targets(plan)
         self._target = targets[plan.target_devices[0]]
         weights = fingerprint_weights(self._target)
         if record:
             resume.check_inputs(record, config, weights)
-        inputs, settings = inputs | rows | weights, resume.lasting_settings(self._resolved)
+        inputs, settings = self._inputs | weights, resume.lasting_settings(self._resolved)
         resume.check_processes_agree(processes.gather(settings | inputs))
         elapsed = record.elapsed_seconds if record else 0.0
-        self._start = self._logged = Record(step, elapsed, settings, inputs, drafter)
+        self._start = self._logged = Record(
+            plan.steps.start, elapsed, settings, inputs, resume.drafter_shape(plan.drafter)
+        )
 
-        processes.use_nccl(plan.drafter_on_gpu and has_own_gpus())
+        processes.use_nccl(plan.drafter_devices[0], has_own_gpus())
         state = self._load_state() if record else None
         sources, frozen = self._open_sources(plan, targets), self._target.embed_and_head
-        self._pipeline = Pipeline(plan, sources, frozen, state, processes, origin.weights)
+        self._pipeline = Pipeline(plan, sources, frozen, state, processes, self._first_weights)
+        self._first_weights = None  # which frees their memory
         if self.held_out and plan.schedule.steps:
             _log.info("The target answers %d validation prompts", len(self.held_out))
             self._validator = self._make_validator(self.held_out)
@@ -148,7 +157,7 @@ class TrainingRun:
         if self._start.step:
             resume.report_other_changes(self.folder.config, self._resolved)
         write_config_file(self.folder.config, self._resolved)
-        self._logs = Logs(self.folder, self._start.step, bool(self._resolved.tensorboard))
+        self._logs = Logs(self.folder, self._start.step, self._resolved)
 
     def _train(self, on_step: Callable[[StepMetrics], None] | None) -> None:
         self._checkpointer = Checkpointer(self._checkpoints, self._resolved, self._start.step)

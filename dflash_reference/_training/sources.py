@@ -8,13 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from .._base.devices import make_current
+from .._base.devices import GIB, make_current
 from .._concurrency.streams import Event, SideStream, Span
 from .._data.token_store import TokenStore
 from .._decoding.static_batch import AnswerWithStates
 from .._target.model import HiddenStates, Target
 from .._target.taps import TapReader, make_fuser
-from .plan import GIB, Plan
+from .plan import Plan
 
 _log = logging.getLogger(__name__)
 

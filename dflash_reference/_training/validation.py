@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.copies import safe_copies
 from .._base.devices import on_device
 from .._base.errors import InputError
 from .._base.heartbeat import beat
@@ -85,7 +86,8 @@ class Validator:
     @torch.no_grad()
     def decode(self, weights: dict[str, Tensor], about: str) -> Decoded:
         """Compute the rounds that greedy speculative decoding would take, as in `eval`."""
-        own = {name: weight.to(self._frozen.head) for name, weight in weights.items()}
+        with safe_copies():
+            own = {name: weight.to(self._frozen.head) for name, weight in weights.items()}
         drafter = build_drafter(self._plan.drafter, own)
         answers = [
             Answer(answer.prompt, _rounds(answer.tokens, list(self._drafts(drafter, answer))))

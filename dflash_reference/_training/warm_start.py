@@ -12,15 +12,14 @@ from torch import Tensor
 
 from .._base.errors import InputError
 from .._data.token_store import TokenStore
-from .._drafters.architectures import ARCHITECTURES
 from .._drafters.config import DrafterConfig
 from .._formats.loading import load_drafter
 from .._settings.config_file import read_config_file, stored_settings
 from .._settings.fields import flag
 from .._settings.training import TrainConfig
-from .._target.info import TargetInfo
 from .checkpoints import Record
 from .folder import RunFolder
+from .resume import stored_shape
 
 _log = logging.getLogger(__name__)
 
@@ -33,12 +32,11 @@ class Origin(NamedTuple):
 
 
 def origin_of(config: TrainConfig, record: Record | None) -> Origin:
-    if record and record.inputs.get("init"):
+    """Find the drafter that a run begins with: a checkpoint's, that of --init, or none."""
+    if record:
         return _resumed(config, record)
     if config.init is None:
         return Origin(config, {"init": None})
-    if record:
-        raise InputError("this run began without --init: leave that out, or choose another --out")
     drafter, _, thinking = load_drafter(config.init)
     weights, digest = drafter.state_dict(), hashlib.sha256()
     for name, weight in weights.items():
@@ -49,43 +47,33 @@ def origin_of(config: TrainConfig, record: Record | None) -> Origin:
         config = dataclasses.replace(config, thinking=thinking)
     elif thinking not in (None, config.thinking):
         _log.warning("The drafter of --init was trained in the other thinking mode.")
-    config = _with_window_of(drafter.config, config)
-    _log.info("Starting from %s, with --sliding-window %d", config.init, config.sliding_window)
-    return Origin(config, {"init": digest.hexdigest()[:16]}, drafter.config, weights)
+    window = drafter.config.used_window or 0
+    _log.info("Starting from %s, with --sliding-window %d", config.init, window)
+    shape = _continued_shape(drafter.config, config)
+    config = dataclasses.replace(config, sliding_window=window)
+    return Origin(config, {"init": digest.hexdigest()[:16]}, shape, weights)
 
 
 def _resumed(config: TrainConfig, record: Record) -> Origin:
     """Take the origin from the checkpoint, since the drafter of --init may be gone."""
-    values = {name: _with_tuples(value) for name, value in record.drafter.items()}
-    shape = ARCHITECTURES[record.drafter["architecture"]].config(**values)
+    if config.init and not record.inputs.get("init"):
+        raise InputError("this run began without --init: leave that out, or choose another --out")
     with contextlib.suppress(InputError):  # only the leader has the folder
         first = read_config_file(RunFolder(config.out).config).get("init")
         if stored_settings(config).get("init") not in (None, first):
             _log.warning("--init is not read on resuming: this run began with %s.", first)
         config = dataclasses.replace(config, init=first)
-    return Origin(_with_window_of(shape, config), {"init": record.inputs["init"]}, shape)
+    return Origin(config, {"init": record.inputs.get("init")}, stored_shape(record))
 
 
-def _with_window_of(shape: DrafterConfig, config: TrainConfig) -> TrainConfig:
-    if config.sliding_window != TrainConfig.sliding_window:
-        return config
-    return dataclasses.replace(config, sliding_window=shape.used_window or 0)
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
-
-
-def continued_shape(
-    stored: DrafterConfig, config: TrainConfig, target: TargetInfo
-) -> DrafterConfig:
+def _continued_shape(stored: DrafterConfig, config: TrainConfig) -> DrafterConfig:
     """Check the settings against the stored shape, of which only the block size may change."""
-    target.check_fits(stored)
     window = stored.used_window or 0
     pairs: dict[str, tuple[Any, Any]] = {
         "layers": (config.layers, len(stored.layer_types)),
         "taps": (config.taps and _listed(config.taps), _listed(stored.target_layer_ids)),
         "mask_token_id": (config.mask_token_id, stored.mask_token_id),
+        "intermediate_size": (config.intermediate_size, stored.intermediate_size),
         "sliding_window": (config.sliding_window, window),
     }
     for name, (given, kept) in pairs.items():

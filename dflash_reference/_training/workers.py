@@ -15,7 +15,7 @@ from .._concurrency.streams import Event, Span
 from .._data.token_store import Sample
 from .._drafters.masks import TILE
 from .._target.model import HiddenStates
-from .optimizer import ShardedOptimizer, Update, learning_rate_at
+from .optimizer import ShardedOptimizer, Update
 from .packing import Document, Packer
 from .plan import Plan
 from .replica import Replica
@@ -155,7 +155,7 @@ class DrafterWorker:
                     item.arrival.synchronize()
             work.append(self.replica.accumulate(pack, [item.states for item in items]))
             target_work += [item.work for item in items if item.work]
-        learning_rate = learning_rate_at(step, plan.schedule.steps, plan.recipe.learning_rate)
+        learning_rate = plan.learning_rate_at(step)
         before_update()
         update = self.optimizer.step(self.rank, learning_rate)
         whole = Span(previous, Event(self.replica.device))

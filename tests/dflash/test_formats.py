@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_reference import InputError, regenerate, train
+from dflash_reference import InputError, export, regenerate, train
 from dflash_reference._formats.loading import load_drafter
 from tests.harness import ROOT
 
@@ -36,6 +36,7 @@ def test_a_version_1_checkpoint_resumes(configure, caplog):
     changes = set(re.findall(r"(?:although |; )(.*?) changed", caplog.text))
     assert changes <= {"the target's config", "the target's weights"}
     assert [row["step"] for row in read_metrics(config.out)] == [1, 2, 3, 4]
+    assert load_drafter(config.out / "drafter").drafter.config.is_causal is None  # its own mask
 
     record = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
     record.write_text(json.dumps({"format_version": 99}))
@@ -62,7 +63,7 @@ def test_the_export_is_in_z_labs_format(configure):
     assert (document["block_size"], document["num_target_layers"]) == (5, 4)
     assert document["layer_types"] == ["sliding_attention", "full_attention"]
     assert (document["use_sliding_window"], document["sliding_window"]) == (True, 8)
-    assert "is_causal" not in document
+    assert document["is_causal"] is False
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
     per_layer = [f"self_attn.{name}_proj" for name in "qkvo"]
@@ -145,3 +146,10 @@ def test_every_check_of_a_version_1_journal_still_holds(target_folder, data, tmp
                 run(limit=3)
     store(then)
     assert run(limit=3, dtype="float32").new_rows == 1
+
+
+@pytest.mark.parametrize("format", ["speculators", "transformers"])
+def test_a_default_drafter_has_one_mask_that_every_format_can_express(configure, tmp_path, format):
+    folder = train(configure(steps=0, layers=3, sliding_window=None))
+    assert load_drafter(folder).drafter.config.causal_layers == [False] * 3
+    assert export(folder, tmp_path / "out", format=format).is_dir()

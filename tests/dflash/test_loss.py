@@ -21,7 +21,7 @@ def test_greedy_tokens_are_the_argmax_of_the_logits():
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize(("in_fp8", "tolerance"), [(False, 1e-5), (True, 0.15)])
 def test_loss_and_gradient_equal_plain_cross_entropy(soft, in_fp8, tolerance, monkeypatch):
-    monkeypatch.setitem(cross_entropy._MOST_LOGITS, "cpu", 16 * 64)
+    monkeypatch.setitem(cross_entropy.MOST_LOGITS, "cpu", 16 * 64)
     torch.manual_seed(0)
     hidden, weights = torch.randn(40, 16, requires_grad=True), torch.rand(40)
     frozen = EmbedAndHead(torch.empty(0), torch.randn(64, 16) / 3, torch.randn(64))

@@ -9,7 +9,7 @@ from dflash_reference._commands.cli import run
 from dflash_reference._formats.loading import load_drafter
 from dflash_reference._settings.config_file import read_config_file
 
-from .drafters import ALL_FULL, ROPES, saved_drafter
+from .drafters import ALL_FULL, ROPES, read_config, saved_drafter
 from .runs import assert_same_result, resume, train_until
 from .tiny import read_metrics
 
@@ -19,7 +19,7 @@ def warm(configure, tmp_path):
     """Settings that continue from a drafter unlike any that the defaults would give."""
     unusual = {"mask_token_id": 261, "is_causal": False, "block_size": 5, **ROPES["yarn"]}
     saved_drafter(tmp_path / "released", dtype=torch.bfloat16, **unusual)
-    unset = {"layers": None, "block_size": None, "sliding_window": 2048}
+    unset = {"layers": None, "block_size": None, "sliding_window": None}
     return lambda **changes: configure(**{**unset, "init": tmp_path / "released", **changes})
 
 
@@ -92,3 +92,10 @@ def test_a_mask_token_that_the_data_uses_is_reported(warm, tmp_path, caplog):
     saved_drafter(tmp_path / "other", mask_token_id=257)
     train(warm(steps=0, init=tmp_path / "other"))
     assert "The data contains token 257" in caplog.text
+
+
+def test_a_window_that_is_given_is_never_overridden(configure):
+    first = train(configure(steps=0))
+    with pytest.raises(InputError, match="--sliding-window 8, not 2048"):
+        train(configure(init=first, sliding_window=2048))
+    assert read_config(train(configure(init=first, sliding_window=None)))["sliding_window"] == 8
