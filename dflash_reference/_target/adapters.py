@@ -82,14 +82,11 @@ def is_adapter_key(key: str) -> bool:
 
 def _own_key(key: str, modules: Collection[str]) -> str:
     """Rename a weight of the text model, which a vision wrapper may or may not have held."""
-    inner = "model.language_model." if "model.language_model" in modules else "model."
-    prefix = r"^base_model\.model\.((?:language_model\.)?(?:model\.)?(?:language_model\.)?)"
-    if not (match := re.match(prefix, key)):
-        return key
-    rest, is_inner = key[match.end() :], "model" in match[1].split(".")
-    renamed = (inner if is_inner and f"{inner}{rest.partition('.')[0]}" in modules else "") + rest
-    is_known = renamed.partition(".")[0] in modules
-    return f"base_model.model.{renamed}" if is_known else key
+    key = key.removeprefix("base_model.model.")
+    outer = re.match(r"(?:model\.)?language_model\.(?:model\.)?|model\.", key)
+    rest = key[outer.end() :] if outer else key
+    prefixes = ("model.language_model.", "model.", "")
+    return next((each + rest for each in prefixes if each + rest.partition(".")[0] in modules), key)
 
 
 def merge_adapter(model: Any) -> None:
