@@ -12,7 +12,8 @@ from safetensors import safe_open
 from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file
 
-_NOT_TEXT = re.compile("vis(ion|ual)|audio|multi_?modal|projector")
+# Weights of other modalities, and the second copies that peft saves of a grown embedding.
+_UNUSED = re.compile(r"vis(ion|ual)|audio|multi_?modal|projector|\.modules_to_save\.weight")
 
 
 class Adapter(NamedTuple):
@@ -69,7 +70,7 @@ def load_adapter(model: Any, adapter: Adapter) -> None:
     weights = {_own_key(key, modules): stored[key] for key in stored}
     report = peft.set_peft_model_state_dict(model, weights)
     missing = [key for key in report.missing_keys if is_adapter_key(key)]
-    if misfits := [key for key in missing + report.unexpected_keys if not _NOT_TEXT.search(key)]:
+    if misfits := [key for key in missing + report.unexpected_keys if not _UNUSED.search(key)]:
         raise ValueError(
             f"its adapter does not fit {adapter.base} as loaded here, at {misfits[0]}: merge the "
             "two with peft's merge_and_unload, and use that"

@@ -14,7 +14,7 @@ from .memory import DrafterMemory, pass_bytes
 from .plan import Plan
 
 # What a process holds before any weight, once the compiler and its libraries are loaded.
-_PROCESS_BYTES = {"cpu": int(0.35 * GIB), "cuda": int(2.5 * GIB)}
+_PROCESS_BYTES = {"cpu": int(0.35 * GIB), "cuda": int(1.55 * GIB)}
 _METRICS_BYTES = 900  # for each step, with TensorBoard's
 _HOST = torch.device("cpu")
 

@@ -1,6 +1,7 @@
 """Predicts the memory that the drafter's step and the target's passes take, from their shapes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,7 +53,8 @@ class DrafterMemory:
         forward = layer * layers
         if settings.checkpointing:
             forward = layer + size * layers * slots * width
-        logits = min(slots * drafter.vocab_size, MOST_LOGITS[self.devices[0].type])
+        logits = (slots - slots // drafter.block_size) * drafter.vocab_size
+        logits //= math.ceil(logits / MOST_LOGITS[self.devices[0].type])  # in equal parts
         loss = size * (logits * (2 + (settings.labels == "target")) + 3 * slots * width)
         backward = size * slots * (3 * drafter.intermediate_size + 2 * width)  # of one layer
         return context + forward + max(loss, backward)

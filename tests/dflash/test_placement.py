@@ -124,7 +124,7 @@ def test_training_through_the_host_gives_the_same_result(configure, corrupt):
     corrupt.add((GPUS[0], GPUS[0]))
     on_gpu = {"target_devices": ["cuda"], "drafter_devices": ["cuda"] * 2, "compile": False}
     train(plain := configure())
-    train(config := configure(dtype="float32", **on_gpu))
+    train(config := configure(dtype="float32", position_weights="decay", **on_gpu))
     losses = [[row["loss"] for row in read_metrics(each.out)] for each in (config, plain)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
