@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 from .._drafters.config import SLIDING, DrafterConfig
-from .format import Export, Format
+from .engines import MERGE_FIRST, verdicts
+from .format import MERGED_TARGET, Export, Format
+from .support import VERSIONS, YES
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 
@@ -29,13 +32,26 @@ def model_card(format: Format, export: Export) -> str:
             f"It was trained with the chat template's `enable_thinking` set to `{thinking}`. "
             "Fewer drafts are accepted in the other mode."
         )
-    for reader, snippet in format.snippets(export).items():
-        parts += [f"### {reader}", _code(*snippet)]
+    if export.is_adapter:
+        parts.append(f"{MERGE_FIRST} Put that folder in the place of `{MERGED_TARGET}`.")
+    parts += _readers(format, export)
     parts.append(
         "A weak drafter costs speed and raises no error, so measure the acceptance length on your "
         "own prompts."
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _readers(format: Format, export: Export) -> Iterator[str]:
+    """Give each reader's commands, or the reason why it cannot serve this drafter."""
+    found = verdicts(export.config, export.target_info)
+    for reader, snippet in format.snippets(export).items():
+        yield f"### {reader}"
+        verdict = found.get(reader, YES)  # a format's own library was checked on export
+        if not verdict.can_serve:
+            yield f"Support in {VERSIONS[reader]}: {verdict}."
+        if verdict.can_serve is not False:
+            yield _code(*snippet)
 
 
 def _shape_table(config: DrafterConfig) -> str:

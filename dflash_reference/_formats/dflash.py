@@ -1,9 +1,11 @@
 """The format of z-lab's `dflash` package, which training writes and the loader reads."""
 
+import os
 from typing import Any
 
 from .config_keys import blocks_keys, qwen3_keys
 from .format import EXAMPLE_PROMPT, Export, Format, Snippet, shell, vllm_snippet
+from .support import LLAMA_CPP, SGLANG, VLLM, Z_LAB
 
 FORMAT_VERSION = 1
 
@@ -14,6 +16,8 @@ def _config(export: Export) -> dict[str, Any]:
         "architectures": [export.class_name],
         **qwen3_keys(config, dtype),
         **({} if config.is_causal is None else {"is_causal": config.is_causal}),
+        # We train on raw rows. Without this, llama.cpp scales those of Gemma targets.
+        "input_embedding_scale": 1.0,
         "num_target_layers": config.num_target_layers,
         "block_size": config.block_size,  # older readers look only here
         "dflash_config": blocks_keys(config),
@@ -26,22 +30,43 @@ def _config(export: Export) -> dict[str, Any]:
 
 
 def _snippets(export: Export) -> dict[str, Snippet]:
-    target, thinking = export.target, export.thinking
+    target, thinking = export.served_target, export.thinking
+    sglang = [
+        *("python", "-m", "sglang.launch_server", "--model-path", target),
+        *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", "."),
+        *("--speculative-num-draft-tokens", str(export.config.block_size)),  # with the anchor
+    ]
+    z_lab = [
+        *("dflash", "generate", "transformers", "--model", target, "--draft", "."),
+        *([] if thinking is None else ["--reasoning", "on" if thinking else "off"]),
+        EXAMPLE_PROMPT,
+    ]
     return {
-        "vLLM": vllm_snippet(export),
-        "SGLang": shell(
-            *("python", "-m", "sglang.launch_server", "--model-path", target),
-            *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", "."),
-            *("--speculative-num-draft-tokens", str(export.config.block_size)),  # with the anchor
-        ),
-        "z-lab's dflash": shell(
-            *("dflash", "generate", "transformers", "--model", target, "--draft", "."),
-            *([] if thinking is None else ["--reasoning", "on" if thinking else "off"]),
-            EXAMPLE_PROMPT,
-        ),
+        VLLM: vllm_snippet(export),
+        SGLANG: shell(sglang),
+        Z_LAB: shell(z_lab),
+        LLAMA_CPP: _llama_cpp_snippet(export),
     }
 
 
+def _llama_cpp_snippet(export: Export) -> Snippet:
+    target, drafts = export.served_target, export.config.block_size - 1
+    folder = target if os.path.isabs(target) else "target"  # the converter reads no hub names
+    convert = "python", "/path/to/llama.cpp/convert_hf_to_gguf.py"
+    return shell(
+        *([] if folder == target else [["hf", "download", target, "--local-dir", folder]]),
+        [*convert, folder, "--outfile", "target.gguf"],
+        [*convert, ".", "--target-model-dir", folder, "--outfile", "drafter.gguf"],
+        [
+            *("llama-server", "-m", "target.gguf", "-md", "drafter.gguf"),
+            *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(drafts)),
+        ],
+    )
+
+
 DFLASH_FORMAT = Format(
-    name="dflash", readers="vLLM, SGLang and z-lab's package", config=_config, snippets=_snippets
+    name="dflash",
+    readers="vLLM, SGLang, llama.cpp and z-lab's package",
+    config=_config,
+    snippets=_snippets,
 )

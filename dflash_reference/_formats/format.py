@@ -6,7 +6,7 @@ The `export` command reads the formats for its flag, so none of them imports tor
 import dataclasses
 import json
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .._target.info import TargetInfo
 
 EXAMPLE_PROMPT = "How many primes are below 100?"
+MERGED_TARGET = "/path/to/merged-target"
 USE_FULL_LAYERS = (
     "Train with --sliding-window 0 and without --init, or keep --format dflash, which vLLM and "
     "SGLang read"
@@ -33,7 +34,16 @@ class Export:
     dtype: str
     target: str
     thinking: bool | None
-    target_info: "TargetInfo | None" = None  # None only in training, which writes z-lab's format
+    target_info: "TargetInfo | None" = None  # z-lab's format can be written from the name alone
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.target_info and self.target_info.adapter)
+
+    @property
+    def served_target(self) -> str:
+        """The target in an engine's command."""
+        return MERGED_TARGET if self.is_adapter else self.target
 
 
 class Snippet(NamedTuple):
@@ -54,11 +64,11 @@ def inexpressible(format: str, reason: str, remedy: str = _NO_FLAG_HELPS) -> Inp
     return InputError(f"--format {format} cannot express this drafter: {reason}. {remedy}")
 
 
-def shell(*words: str) -> Snippet:
-    return Snippet("sh", shlex.join(words))
+def shell(*commands: Sequence[str]) -> Snippet:
+    return Snippet("sh", "\n".join(map(shlex.join, commands)))
 
 
 def vllm_snippet(export: Export) -> Snippet:
-    drafts = export.config.block_size - 1
+    target, drafts = export.served_target, export.config.block_size - 1
     speculation = {"method": "dflash", "model": ".", "num_speculative_tokens": drafts}
-    return shell("vllm", "serve", export.target, "--speculative-config", json.dumps(speculation))
+    return shell(["vllm", "serve", target, "--speculative-config", json.dumps(speculation)])

@@ -27,13 +27,14 @@ def save_drafter(
     folder: Path,
     config: DrafterConfig,
     weights: _Weights,
-    target: str,
+    target: TargetInfo | str,
     dtype: torch.dtype,
     thinking: bool | None = None,
 ) -> None:
     """Write a drafter in z-lab's format, in the place of any earlier `folder`."""
     config, weights = _with_sorted_taps(config, weights)
-    export = Export(config, _class_name(config), dtype_name(dtype), target, thinking)
+    name, info = (target, None) if isinstance(target, str) else (target.name, target)
+    export = Export(config, _class_name(config), dtype_name(dtype), name, thinking, info)
     _write(folder, DFLASH_FORMAT, export, weights, replace=True)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from .._drafters.config import FULL
 from .config_keys import qwen3_keys
 from .format import USE_FULL_LAYERS, Export, Format, inexpressible, vllm_snippet
+from .support import VLLM
 
 
 def _config(export: Export) -> dict[str, Any]:
@@ -51,5 +52,5 @@ SPECULATORS_FORMAT = Format(
     name="speculators",
     readers="speculators and vLLM",
     config=_config,
-    snippets=lambda export: {"vLLM": vllm_snippet(export)},
+    snippets=lambda export: {VLLM: vllm_snippet(export)},
 )

@@ -33,7 +33,7 @@ def _snippets(export: Export) -> dict[str, Snippet]:
     script = f"""\
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-name = {export.target!r}
+name = {export.served_target!r}
 tokenizer = AutoTokenizer.from_pretrained(name)
 target = AutoModelForCausalLM.from_pretrained(name)
 drafter = AutoModel.from_pretrained(".", dtype=target.dtype)

@@ -15,10 +15,11 @@ from dflash_reference._commands.cli import run
 from dflash_reference._commands.export import export
 from dflash_reference._formats import saving
 from dflash_reference._formats.loading import load_drafter
+from dflash_reference._target.info import TargetInfo
 
 from .drafters import ALL_FULL, ROPES, edit_config, read_config, saved_drafter
 from .runs import after_each_call
-from .tiny import VOCABULARY, make_tokenizer
+from .tiny import VOCABULARY, make_drafter, make_tokenizer
 
 ODD_NAME = 'it\'s $(a) "b" <i>c\n```\n# d'
 
@@ -41,7 +42,9 @@ def read_card(folder):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_our_own_format_loses_nothing(target_folder, tmp_path, dtype):
     source, changes = tmp_path / "drafter", {"is_causal": False, **ROPES["yarn-tuned"]}
-    drafter = saved_drafter(source, target_folder(), dtype, thinking=False, **changes)
+    drafter = make_drafter(**changes)
+    target = TargetInfo(target_folder())
+    saving.save_drafter(source, drafter.config, drafter.state_dict(), target, dtype, False)
     out = tmp_path / "new" / "out"
     assert run(["export", "--drafter", str(source), "--out", str(out)]) == 0
 
@@ -123,10 +126,11 @@ def test_no_folder_of_the_users_is_touched_even_if_it_appears_late(source, tmp_p
 
 
 def test_the_card_counts_a_block_as_each_engine_does_and_quotes_the_name(tmp_path):
-    saved_drafter(tmp_path / "drafter", ODD_NAME, thinking=False)
+    saved_drafter(tmp_path / "drafter", ODD_NAME, thinking=False, is_causal=False)
     header, (name, *commands), prose = read_card(tmp_path / "drafter")
-    vllm, sglang, dflash = map(shlex.split, commands)
-    assert name == vllm[2] == sglang[4] == dflash[4] == ODD_NAME
+    vllm, sglang, dflash, llama_cpp = map(shlex.split, commands)
+    assert name == vllm[2] == sglang[4] == dflash[4] == llama_cpp[2] == ODD_NAME
+    assert llama_cpp[-2:] == ["--spec-draft-n-max", "3"]
     assert json.loads(vllm[-1]) == {"method": "dflash", "model": ".", "num_speculative_tokens": 3}
     assert sglang[-2:] == ["--speculative-num-draft-tokens", "4"]
     assert dflash[-3:-1] == ["--reasoning", "off"]

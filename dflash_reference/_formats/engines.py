@@ -1,0 +1,50 @@
+"""Which engines can serve a target with a drafter, and why the others cannot."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from .._drafters.config import DrafterConfig
+from .support import ENGINES, LLAMA_CPP, SUPPORT, UNKNOWN, VERSIONS, Verdict
+
+if TYPE_CHECKING:
+    from .._target.info import TargetInfo
+
+_log = logging.getLogger(__name__)
+
+MERGE_FIRST = (
+    "The target is a PEFT adapter, so engines serve it with this drafter only after you merge it "
+    "into its base (peft's merge_and_unload) and save that with the tokenizer."
+)
+
+
+def verdicts(drafter: DrafterConfig, target: "TargetInfo | None") -> dict[str, Verdict]:
+    """Judge each engine. They choose their code by the `architectures` in the target's config."""
+    classes = (target.stored_config.get("architectures") if target else None) or ()
+    row = next((SUPPORT[name] for name in classes if name in SUPPORT), (UNKNOWN,) * len(ENGINES))
+    found = dict(zip(ENGINES, row, strict=True))
+    if found[LLAMA_CPP].can_serve is not False and (reason := _misread_by_llama_cpp(drafter)):
+        found[LLAMA_CPP] = Verdict(False, reason)
+    return found
+
+
+def log_engines(drafter: DrafterConfig, target: "TargetInfo") -> None:
+    """Say which engines will serve the drafter, before any time is spent on training it."""
+    groups: dict[Verdict, list[str]] = {}
+    for engine, verdict in verdicts(drafter, target).items():
+        groups.setdefault(verdict, []).append(f"{engine} {VERSIONS[engine]}")
+    classes = target.stored_config.get("architectures") or ["a target that names no architecture"]
+    lines = [f"Serving {classes[0]} with this drafter:"]
+    lines += [f"  {', '.join(engines)}: {verdict}" for verdict, engines in groups.items()]
+    if target.adapter:
+        lines.append(f"  {MERGE_FIRST}")
+    is_served = any(verdict.can_serve for verdict in groups)
+    _log.log(logging.INFO if is_served else logging.WARNING, "%s", "\n".join(lines))
+
+
+def _misread_by_llama_cpp(drafter: DrafterConfig) -> str | None:
+    if set(drafter.causal_layers) != {bool(drafter.is_causal)}:
+        return "it has one causal flag for all layers, so it would miscompute this drafter's mask"
+    rope = dict(drafter.rope_scaling)
+    if rope.get("rope_type") == "llama3" or rope.keys() & {"mscale", "mscale_all_dim"}:
+        return "its converter drops settings of this drafter's RoPE scaling"
+    return None
