@@ -30,3 +30,8 @@ def main(**flags: Any) -> None:
         print(f"The answers are in {result.out}", flush=True)
     if result.remaining:
         raise RunError(f"{result.remaining:,} row(s) remain. Remedy: run the same command again")
+    if result.refused_all_tools:
+        raise RunError(
+            "every row with tools was refused. Remedy: remove the cause that the summary names, "
+            "and run the same command again"
+        )

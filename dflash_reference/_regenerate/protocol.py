@@ -1,6 +1,7 @@
-"""OpenAI's chat completions: what is sent, and what a reply means."""
+"""OpenAI's completions and chat completions: what is sent, and what a reply means."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 from .._data.chat import THINKING_SWITCHES
@@ -13,6 +14,7 @@ _SENT_KEYS = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
 _STOPS = ("stop", "end_turn", "eos", "eos_token", "stop_sequence")
 _TOOL_CALLS = ("tool_calls", "function_call")
 _CUTS, _FILTERED = ("length", "max_tokens", "model_length"), "content_filter"
+_SERVERS = {"stop_reason": "vLLM", "matched_stop": "SGLang"}  # keys that each adds to a choice
 
 
 class Reply(NamedTuple):
@@ -21,6 +23,8 @@ class Reply(NamedTuple):
     is_cut: bool
     is_filtered: bool
     has_reason: bool  # whether it came with a finish_reason
+    prompt_tokens: int | None
+    server: str | None  # "vLLM" or "SGLang", if it shows
 
 
 def request_fields(config: RegenerateConfig) -> dict[str, Any]:
@@ -28,8 +32,6 @@ def request_fields(config: RegenerateConfig) -> dict[str, Any]:
     fields |= {"temperature": config.temperature, "top_p": config.top_p}
     if config.top_k:
         fields["top_k"] = config.top_k
-    if config.thinking is not None:
-        fields["chat_template_kwargs"] = dict.fromkeys(THINKING_SWITCHES, config.thinking)
     return fields
 
 
@@ -53,23 +55,28 @@ def prompt_fields(conversation: Conversation, thinking: bool | None) -> dict[str
         elif message["role"] == "user":
             unanswered.clear()
     tools = list(map(_tool, conversation.tools or ()))
-    return {"messages": messages, **({"tools": tools} if tools else {})}
+    fields: dict[str, Any] = {"messages": messages, **({"tools": tools} if tools else {})}
+    if thinking is not None:
+        fields["chat_template_kwargs"] = dict.fromkeys(THINKING_SWITCHES, thinking)
+    return fields
 
 
-def parse_reply(body: bytes, max_tokens: int) -> Reply:
-    """Parse a chat completion. Raise ValueError if it is malformed, or may be half an answer."""
+def parse_reply(body: bytes, max_tokens: int | None) -> Reply:
+    """Parse a completion. Raise ValueError if it is malformed, or may be half an answer."""
     try:
         document = json.loads(body)
         choice = document["choices"][0]
-        message, end = _answer_in(choice["message"]), str(choice.get("finish_reason") or "").lower()
-        tokens = (document.get("usage") or {}).get("completion_tokens")
+        message = _answer_in(choice.get("message") or {"content": choice["text"]})
+        end, usage = str(choice.get("finish_reason") or "").lower(), document.get("usage") or {}
+        counts = usage.get("completion_tokens"), usage.get("prompt_tokens")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"no chat completion in {body.decode(errors='replace')}") from None
     if end and end not in (*_STOPS, *_TOOL_CALLS, *_CUTS, _FILTERED):
         raise ValueError(f"its finish_reason is {end!r}")
-    tokens = tokens if type(tokens) is int else None
-    is_cut = end in _CUTS if end else (tokens or 0) >= max_tokens
-    return Reply(message, tokens, is_cut, end == _FILTERED, bool(end))
+    tokens, prompt_tokens = (count if type(count) is int else None for count in counts)
+    is_cut = end in _CUTS if end else (tokens or 0) >= (max_tokens or math.inf)
+    server = next((name for key, name in _SERVERS.items() if key in choice), None)
+    return Reply(message, tokens, is_cut, end == _FILTERED, bool(end), prompt_tokens, server)
 
 
 def _answer_in(raw: dict[str, Any]) -> Message:

@@ -160,7 +160,7 @@ class Regenerator:
         if row.failure:
             tally.fail(row.failure, place)
         elif row.refusal or len(as_line(output).decode()) > MAX_ROW_CHARACTERS:
-            tally.refuse(row.refusal or TOO_LONG, place)
+            tally.refuse(row.refusal or TOO_LONG, place, "tools" in output)
         else:
             journal.add(entry := Entry(row.row, row.digest, row.answers, row.changes, output))
             tally.add(entry, place)

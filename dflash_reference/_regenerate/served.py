@@ -1,8 +1,9 @@
-"""Answers from an OpenAI-compatible server. Nothing here imports torch."""
+"""Answers from an OpenAI-compatible server. Only loading the target's tokenizer imports torch."""
 
 import contextlib
 import itertools
 import logging
+import os
 import queue
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -10,16 +11,19 @@ from concurrent.futures import Future
 import anyio
 from anyio.from_thread import start_blocking_portal
 
-from .._base.errors import RunError
+from .._base.errors import InputError, RunError
+from .._data.rows import Conversation
 from .._settings.regenerate import CONCURRENCY, RegenerateConfig
+from .chat_endpoint import ChatEndpoint
 from .client import Client, Refused, Unanswered, kind_of
-from .protocol import neutral_fields, prompt_fields, request_fields
+from .protocol import Reply, neutral_fields, request_fields
 from .rewrite import Rewrite
 
 _log = logging.getLogger(__name__)
 
 # A prompt that any server takes. If it fails too, the fault is not a row's.
-_GREETING = {"messages": [{"role": "user", "content": "Say hello."}]}
+_GREETING = Conversation.of_prompt("Say hello.")
+_ENDS_IN_STOP = "the server's reply ends in an end-of-turn token, which is not stored"
 
 
 class ServedEngine:
@@ -32,7 +36,18 @@ class ServedEngine:
         self._portal = stack.enter_context(start_blocking_portal())
         stack.enter_context(self._portal.wrap_async_context_manager(self._client.http))
         self._one_check, self._checks = self._portal.call(anyio.Lock), 0
+        self._chat = ChatEndpoint(self._client, config.thinking)
         self._portal.call(self._agree_on_fields)
+        self._ask, self._stops = self._chat.ask, set[str]()
+        try:
+            self._use_token_ids()
+        except (InputError, RunError, Refused, Unanswered) as error:
+            _log.warning(
+                "The server builds the prompts, which may differ from training's, most of all with "
+                "tools. To be sent as token ids, they need the tokenizer of --target and the "
+                "server's /completions (%s).",
+                str(error).partition(". Remedy")[0],
+            )
 
     def answer(self, rows: Iterator[Rewrite]) -> Generator[Rewrite, None, None]:
         """Yield rows as they end, and start the next one each time."""
@@ -54,13 +69,13 @@ class ServedEngine:
     async def _agree_on_fields(self) -> None:
         """Find out which fields to send: strict servers refuse those that others need."""
         neutral = neutral_fields(self._config)
-        greeting = self._fields | _GREETING | ({"seed": 0} if self._config.temperature else {})
+        fields = self._fields | ({"seed": 0} if self._config.temperature else {})
         try:
             try:
-                await self._client.ask(neutral | greeting)
+                await self._chat.ask(_GREETING, neutral | fields)
                 self._fields = neutral | self._fields
             except Refused as error:
-                await self._client.ask(greeting)
+                await self._chat.ask(_GREETING, fields)
                 _log.warning(
                     "The server's own defaults for %s apply, as it refuses those fields (%s).",
                     ", ".join(sorted(neutral.keys() - self._fields.keys())),
@@ -69,13 +84,26 @@ class ServedEngine:
         except (Refused, Unanswered) as error:
             raise self._unusable(error) from None
 
+    def _use_token_ids(self) -> None:
+        config, name = self._config, os.path.expanduser(self._config.target)
+        if "/" not in name and not os.path.isdir(name):  # only the server's name for it
+            raise InputError(f"{name} is neither a folder nor a name on the hub")
+        from .._target.info import TargetInfo
+        from .token_endpoint import TokenEndpoint
+
+        target = TargetInfo(name, config.trust_remote_code, config.thinking)
+        endpoint = TokenEndpoint(self._client, target)
+        self._stops = endpoint.stops
+        self._portal.call(endpoint.check, self._fields)
+        self._ask = endpoint.ask
+
     async def _rewrite(self, row: Rewrite) -> Rewrite:
         while not row.is_done:
-            request = self._fields | prompt_fields(row.conversation, self._config.thinking)
-            if self._config.temperature:
-                request["seed"] = row.seed(self._config.seed)
+            seed = {"seed": row.seed(self._config.seed)} if self._config.temperature else {}
             try:
-                reply = await self._client.ask(request)
+                reply = await self._ask(row.conversation, self._fields | seed)
+            except InputError as error:
+                row.refuse(str(error).removeprefix(f"{row.conversation.source}: "))
             except Refused as error:
                 await self._check_server()
                 row.refuse(kind_of(error))
@@ -85,11 +113,19 @@ class ServedEngine:
                 await self._check_server()
                 row.fail(kind_of(error))
             else:
-                if reply.is_filtered:
-                    row.refuse("the server's content filter stopped the answer")
-                else:
-                    row.answer(reply.message, reply.tokens, reply.is_cut)
+                self._take(reply, row)
         return row
+
+    def _take(self, reply: Reply, row: Rewrite) -> None:
+        if reply.is_filtered:
+            row.refuse("the server's content filter stopped the answer")
+            return
+        message, is_cut, text = reply.message, reply.is_cut, reply.message["content"].rstrip()
+        if stop := next(filter(text.endswith, self._stops), None):  # the template writes its own
+            message, is_cut = {**message, "content": text.removesuffix(stop)}, False
+            if _ENDS_IN_STOP not in row.changes:
+                row.changes.append(_ENDS_IN_STOP)
+        row.answer(message, reply.tokens, is_cut)
 
     async def _check_server(self) -> None:
         """Stop if the fault is not a row's. Rows that fail together share one check."""
@@ -97,7 +133,7 @@ class ServedEngine:
         async with self._one_check:
             if checks == self._checks:
                 try:
-                    await self._client.ask(self._fields | _GREETING | {"max_tokens": 1})
+                    await self._chat.ask(_GREETING, self._fields | {"max_tokens": 1})
                 except (Refused, Unanswered) as error:
                     raise self._unusable(error) from None
                 self._checks += 1

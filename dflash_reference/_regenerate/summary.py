@@ -22,6 +22,7 @@ class Regeneration:
     refused: int
     remaining: int  # another run may answer these
     reasons: tuple[str, ...]
+    refused_all_tools: bool  # rows with tools were refused, and none is rewritten
     new_rows: int  # rewritten in this run
     new_tokens: int | None  # None if the server did not count them
     seconds: float  # of answering, without reading and loading
@@ -49,6 +50,7 @@ class RowTally:
         self.rewritten = self.new_rows = 0
         self.new_tokens: int | None = 0
         self._copied, self._refused, self._failed = Tally(), Tally(), Tally()
+        self._refused_tools = self._rewrote_tools = False
 
     @property
     def settled(self) -> int:
@@ -58,6 +60,7 @@ class RowTally:
 
     def add(self, entry: Entry, place: str) -> None:
         self.rewritten += entry.answers > 0
+        self._rewrote_tools |= entry.answers > 0 and "tools" in entry.output
         if not entry.answers:
             is_text = "text" in entry.output
             self._copied.add("plain text" if is_text else "no turn can be rewritten", place)
@@ -68,7 +71,8 @@ class RowTally:
         is_known = tokens is not None and self.new_tokens is not None
         self.new_tokens = (self.new_tokens or 0) + (tokens or 0) if is_known else None
 
-    def refuse(self, reason: str, place: str) -> None:
+    def refuse(self, reason: str, place: str, has_tools: bool) -> None:
+        self._refused_tools |= has_tools
         if reason not in self._refused.rows:
             _log.warning("Leaving out %s, and any like it: %s.", place, reason)
         self._refused.add(reason, place)
@@ -90,6 +94,7 @@ class RowTally:
             refused=self._refused.rows.total(),
             remaining=counts.read - self.settled + self._failed.rows.total(),
             reasons=(*reasons, *counts.reasons()),
+            refused_all_tools=self._refused_tools and not self._rewrote_tools,
             new_rows=self.new_rows,
             new_tokens=self.new_tokens,
             seconds=seconds,

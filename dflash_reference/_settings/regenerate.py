@@ -15,7 +15,7 @@ from .training import TrainConfig
 
 BATCH_SIZE, CONCURRENCY, TIMEOUT, RETRIES = 32, 64, 600.0, 5
 
-_IN_PROCESS = ("allow_slow_kernels", "batch_size", "device", "dtype", "trust_remote_code")
+_IN_PROCESS = ("allow_slow_kernels", "batch_size", "device", "dtype")
 _SERVED = ("concurrency", "model", "retries", "timeout")
 
 

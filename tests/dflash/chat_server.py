@@ -35,11 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.keys.add(self.headers["Authorization"])
-        prompt = request["messages"][-1]["content"]
-        if self.path != "/v1/chat/completions":
-            status, body, headers = Response(404, b"<h1>Not here</h1>")
-        else:
-            status, body, headers = self.server.reply(prompt, request) or completion(f"re {prompt}")
+        status, body, headers = self.server.respond(self.path, request)
         if not status:
             self.close_connection = True
             return
@@ -74,6 +70,12 @@ class ChatServer(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def respond(self, path, request):
+        if path != "/v1/chat/completions":
+            return Response(404, b"<h1>Not here</h1>")
+        prompt = request["messages"][-1]["content"]
+        return self.reply(prompt, request) or completion(f"re {prompt}")
 
     def script(self, **replies):
         """For each prompt, the replies that come before the usual one."""

@@ -1,0 +1,69 @@
+"""Answers from `completions`, which is given the very token ids that training builds.
+
+Through `chat/completions`, each server rewrites tools, reasoning and roles in its own way.
+"""
+
+import contextlib
+import dataclasses
+import re
+from typing import Any
+
+import transformers
+
+from .._data.rows import Conversation
+from .._target.info import TargetInfo
+from .client import Client, Refused
+from .protocol import Reply
+
+_CONTEXT = re.compile(r"context length (?:is|of) (\d+)")
+_INPUT = re.compile(r"(\d+) tokens from the input")  # with those that SGLang reserves for drafts
+# Vocabularies differ widely in how many tokens these take.
+_SAMPLE = "Vocabulary 1234567890\n\t词汇表 словарь λεξιλόγιο शब्द 🙂 x+=y[0];"
+
+
+class TokenEndpoint:
+    """The answer is the text that the target wrote, with its special tokens, as in process."""
+
+    def __init__(self, client: Client, target: TargetInfo) -> None:
+        self._client, self._target, self.stops = client, target, _stop_tokens(target)
+        added = target.tokenizer.added_tokens_decoder.values()
+        specials = {token.content for token in added if token.special}
+        self._verbatim = {
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "preserved_tokens": sorted(specials - self.stops),  # the same, for llama-server
+        }
+
+    async def check(self, fields: dict[str, Any]) -> None:
+        """Raise `Refused` unless the server takes token ids, and has the target's vocabulary."""
+        request = fields | self._verbatim | {"max_tokens": 1}
+        ids = self._target.tokenizer.encode(_SAMPLE, add_special_tokens=False)
+        for prompt in (_SAMPLE, ids):
+            counted = (await self._client.ask(request | {"prompt": prompt})).prompt_tokens
+            if counted not in (len(ids), len(ids) + 1):  # text may get a BOS token
+                raise Refused(f"it counts {counted} tokens where the target has {len(ids)}")
+
+    async def ask(self, conversation: Conversation, fields: dict[str, Any]) -> Reply:
+        """Raises InputError if the chat template fails."""
+        # An empty answer marks where the prompt ends, even if the turn before is an answer too.
+        messages = [*conversation.messages, {"role": "assistant", "content": ""}]
+        ids = self._target.chat.prompt_ids(dataclasses.replace(conversation, messages=messages))
+        request: dict[str, Any] = fields | self._verbatim | {"prompt": ids}
+        try:
+            return await self._client.ask(request)
+        except Refused as error:
+            context, counted = (each.search(str(error)) for each in (_CONTEXT, _INPUT))
+            room = int(context[1]) - (int(counted[1]) if counted else len(ids)) if context else 0
+            if not 0 < room < request["max_tokens"]:
+                raise
+        return await self._client.ask(request | {"max_tokens": room})
+
+
+def _stop_tokens(target: TargetInfo) -> set[str]:
+    """Return the tokens that end an answer, as text."""
+    listed = getattr(target.config, "eos_token_id", None)
+    with contextlib.suppress(OSError):  # the file is optional
+        listed = transformers.GenerationConfig.from_pretrained(target.name).eos_token_id
+    ids = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
+    tokens = target.tokenizer.convert_ids_to_tokens(ids)
+    return set(filter(None, [*tokens, target.tokenizer.eos_token, target.chat._end_of_turn[0]]))
