@@ -147,7 +147,7 @@ def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
     plan = make_plan(config, target.info, hardware, samples)
     shape = narrowed(plan.drafter)
     weights = first_weights(shape, config.seed, target, plan.samples)
-    save_drafter(folder, shape, weights, target.info.name, torch.float32)
+    save_drafter(folder, shape, weights, target.info, torch.float32)
 
 
 def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:

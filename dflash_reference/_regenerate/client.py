@@ -83,9 +83,10 @@ class Client:
 
     async def _ask_once(self, request: Mapping[str, Any]) -> Reply:
         body, headers = json.dumps(request), {"Content-Type": "application/json"}
+        url = self.url if "messages" in request else self.url.join("../completions")
         try:
             with anyio.fail_after(self._timeout):
-                response = await self.http.post(self.url, content=body, headers=headers)
+                response = await self.http.post(url, content=body, headers=headers)
         except TimeoutError:
             raise Unanswered(f"no reply within --timeout {self._timeout:g}") from None
         except httpx2.RequestError as error:
@@ -95,9 +96,9 @@ class Client:
             raise Unanswered(f"{what}: {cause}", was_reached=was_reached) from None
         if not response.is_success:
             raise self._error_for(response)
-        return self._reply_in(response, request["max_tokens"])
+        return self._reply_in(response, request.get("max_tokens"))
 
-    def _reply_in(self, response: httpx2.Response, max_tokens: int) -> Reply:
+    def _reply_in(self, response: httpx2.Response, max_tokens: int | None) -> Reply:
         """Parse a reply. The first shows whether a missing `finish_reason` is usual, or a fault."""
         try:
             reply = parse_reply(response.content, max_tokens)

@@ -66,6 +66,7 @@ class TargetInfo:
                 model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
         self._model_type = None if remote else whole.model_type.removesuffix("_text")
+        self.adapter = False
         self.config: Any = whole.get_text_config()
         self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
 

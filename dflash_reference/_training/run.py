@@ -16,6 +16,7 @@ from .._concurrency.processes import PeerLost, Processes
 from .._concurrency.signals import Signals
 from .._concurrency.watchdog import Stalled, Watchdog
 from .._data.sources import Source
+from .._formats.engines import log_engines
 from .._formats.saving import save_drafter
 from .._settings.config_file import write_config_file
 from .._settings.training import TrainConfig
@@ -96,6 +97,7 @@ class TrainingRun:
             resume.check_drafter(record, drafter)
         self.held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
+        log_engines(plan.drafter, info)
 
         targets = load_targets(plan)
         self._target = targets[plan.target_devices[0]]
@@ -190,7 +192,7 @@ class TrainingRun:
         self._save_last()
 
     def _export(self, weights: dict[str, Tensor]) -> None:
-        plan, folder, target = self.plan, self.folder.drafter, self.plan.target.name
+        plan, folder, target = self.plan, self.folder.drafter, self.plan.target
         if plan.steps and folder.exists():  # its report would be taken for ours
             with contextlib.suppress(OSError):
                 self.folder.report.unlink()
