@@ -4,7 +4,8 @@ from typing import Any
 
 from .._drafters.config import FULL
 from .config_keys import qwen3_keys
-from .format import USE_FULL_LAYERS, Export, Format, inexpressible, vllm_snippet
+from .format import TRAIN_ANEW, Export, Format, inexpressible, vllm_snippet
+from .support import VLLM
 
 
 def _config(export: Export) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def _config(export: Export) -> dict[str, Any]:
             if config.is_causal
             else "it has one causal flag, so vLLM would make the full layers causal too"
         )
-        raise inexpressible("speculators", reason, USE_FULL_LAYERS)
+        raise inexpressible("speculators", reason, TRAIN_ANEW)
     if target.skeleton().get_output_embeddings().bias is not None:
         raise inexpressible("speculators", "it would leave out the bias of the target's head")
     classes = list(target.stored_config.get("architectures") or [])
@@ -51,5 +52,5 @@ SPECULATORS_FORMAT = Format(
     name="speculators",
     readers="speculators and vLLM",
     config=_config,
-    snippets=lambda export: {"vLLM": vllm_snippet(export)},
+    snippets=lambda export: {VLLM: vllm_snippet(export)},
 )

@@ -140,7 +140,7 @@ def test_a_format_that_would_change_causality_is_refused(
     target_folder, tmp_path, format, changes, cause
 ):
     saved_drafter(tmp_path / "drafter", target_folder(), **changes)
-    with pytest.raises(InputError, match=f"{cause}.*--sliding-window 0"):
+    with pytest.raises(InputError, match=f"{cause}.*without --init"):
         export(tmp_path / "drafter", tmp_path / "out", format=format)
     assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
 
