@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 EXAMPLE_PROMPT = "How many primes are below 100?"
 MERGED_TARGET = "/path/to/merged-target"
+_NO_FLAG_HELPS = "No training flag changes that: keep --format dflash"
 TRAIN_ANEW = "Train a new drafter without --init, or keep --format dflash"
-NO_FLAG_HELPS = "No training flag changes that: keep --format dflash"
 
 
 @dataclass(frozen=True)
