@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -18,10 +18,7 @@ _TO_COMPILE = (
     *("fx_module_methods", "fx_tracing_flag", "inductor_turn"),
 )
 _ON_GPUS = ("inductor_tuning", "triton_autotuner", "triton_tuning")
-_FOR_CUDA_GRAPHS = (
-    *("cublas_workspaces", "cuda_capture", "cuda_graph_generator", "cuda_graph_inputs"),
-    "cuda_graph_trees",
-)
+FOR_CUDA_GRAPHS = ("cuda_capture",)
 
 
 def compile_copy(function: Any, **options: Any) -> Callable[..., Any]:
@@ -57,18 +54,20 @@ def compiler_settings(threads: int) -> Iterator[None]:
         yield
 
 
+def missing_patches(names: Iterable[str]) -> list[str]:
+    """Describe those of the library's patches that are not in force."""
+    status = torch_threadsafe_compile.status()
+    return [
+        f"{name} is {status[name]['state']} ({status[name]['reason']})"
+        for name in names
+        if status[name]["state"] in ("skipped", "untested", "unsupported")
+    ]
+
+
 def require_patches(*, on_gpu: bool, cuda_graphs: bool) -> None:
     """Raise unless the patches that a compiled run needs are in force."""
     importlib.import_module("torch._inductor.compile_fx")  # a patch is pending until its import
-    if cuda_graphs:
-        importlib.import_module("torch._inductor.cudagraph_trees")
-    status = torch_threadsafe_compile.status()
-    missing = [
-        f"{name} is {status[name]['state']} ({status[name]['reason']})"
-        for name in _TO_COMPILE + _ON_GPUS * on_gpu + _FOR_CUDA_GRAPHS * cuda_graphs
-        if status[name]["state"] in ("skipped", "untested", "unsupported")
-    ]
-    if missing:
+    if missing := missing_patches(_TO_COMPILE + _ON_GPUS * on_gpu + FOR_CUDA_GRAPHS * cuda_graphs):
         raise InputError(
             "Target and drafter threads cannot compile safely, because torch_threadsafe_compile's "
             f"patch {'; '.join(missing)}. See what is wrong with `python -m "

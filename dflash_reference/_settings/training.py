@@ -94,8 +94,12 @@ class TrainConfig(DataSettings):
         minimum=1,
     )
     checkpointing: bool = setting(False, "recompute the layers in backward, to save memory")
-    fp8: Literal["off", "head", "all"] = setting("off", "FP8 matmuls in the head, or the MLPs too")
-    cuda_graphs: bool = setting(False, "replay the drafter's layers as CUDA graphs")
+    fp8: Literal["off", "head", "all"] | None = setting(
+        None, "FP8 matmuls in the head, or the MLPs too", shown="head, where it can run"
+    )
+    cuda_graphs: bool | None = setting(
+        None, "replay the drafter's step as CUDA graphs", shown="where launching is the limit"
+    )
     allow_slow_kernels: bool = setting(False, "let a hybrid target run without its GPU kernels")
     profile: bool = setting(False, "write a trace of three early steps to trace.json")
     queue_gib: float | None = setting(

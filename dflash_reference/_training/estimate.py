@@ -53,7 +53,7 @@ def estimate(plan: Plan) -> Estimate:
     _add_target(plan, memory)
     matrix = plan.drafter.vocab_size * plan.drafter.hidden_size
     for device in dict.fromkeys(plan.drafter_devices):
-        memory[device]["drafter"] += drafter.on(device) + 2 * matrix * (config.fp8 != "off")
+        memory[device]["drafter"] += drafter.on(device) + 2 * matrix * (plan.fp8 != "off")
         if device != plan.target_devices[0] or plan.target.quantization:
             is_tied = getattr(plan.target.config, "tie_word_embeddings", False)
             memory[device]["embedding and head"] += (

@@ -1,6 +1,7 @@
 """AdamW over data-parallel replicas, with sharded fp32 master weights and moments (ZeRO-1)."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -177,8 +178,8 @@ class ShardedOptimizer:
         for group in self._optimizers[rank].param_groups:
             group["lr"] = learning_rate
         self._optimizers[rank].step()
-        for name, master in shard.items():
-            own.weights[name].copy_(master)
+        if shard:
+            torch._foreach_copy_([own.weights[name] for name in shard], list(shard.values()))
         own.reset()
         figures = torch.stack([loss / total_weight, norm]).to("cpu", non_blocking=True)
         self._updated[rank] = Event(own.device)
@@ -204,11 +205,15 @@ class ShardedOptimizer:
         Return the point where all replicas have finished their backward.
         """
         own = self._replicas[rank]
-        for name in filter(self._shards[rank].__contains__, own.written):
-            for other in self._replicas:
-                if other is not own:
-                    with self._on_side_streams(rank, other, own.written[name], other.written[name]):
-                        own.gradients[name] += other.gradients[name].to(own.device)
+        others = [other for other in self._replicas if other is not own]
+        shard = filter(self._shards[rank].__contains__, own.written if others else ())
+        for written, group in itertools.groupby(shard, own.written.__getitem__):
+            names = list(group)
+            for other in others:
+                events = {other.written[name] for name in names}
+                with self._on_side_streams(rank, other, written, *events):
+                    theirs = [other.gradients[name].to(own.device) for name in names]
+                    torch._foreach_add_([own.gradients[name] for name in names], theirs)
         for replica in self._replicas:
             next(reversed(replica.written.values())).wait(own.device)
         finished = Event(own.device)
@@ -218,12 +223,15 @@ class ShardedOptimizer:
     def _fetch_others_weights(self, rank: int) -> None:
         """Copy in the other shards' weights beside the next forward, in the order of their use."""
         own = self._replicas[rank]
-        for name in reversed(own.written):  # backward wrote them last to first
-            if (owner := self._owners[name]) != rank:
-                other = self._replicas[owner]
+        foreign = [name for name in reversed(own.written) if self._owners[name] != rank]
+        for names in own.in_groups(foreign):  # backward wrote them last to first
+            for owner in {self._owners[name] for name in names}:
+                other, part = self._replicas[owner], [n for n in names if self._owners[n] == owner]
                 with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
-                    own.weights[name].copy_(other.weights[name])
-                    own.arrivals[name] = Event(own.device)
+                    torch._foreach_copy_(
+                        *([each.weights[n] for n in part] for each in (own, other))
+                    )
+                    own.arrivals.update(dict.fromkeys(part, Event(own.device)))
 
     @contextlib.contextmanager
     def _on_side_streams(self, rank: int, source: Replica, *after: Event) -> Iterator[None]:

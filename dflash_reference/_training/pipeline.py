@@ -13,6 +13,7 @@ from torch import Tensor
 from .._base.devices import on_device
 from .._base.heartbeat import beat
 from .._base.metrics import StepMetrics
+from .._concurrency.barrier import Barrier
 from .._concurrency.compiling import compiler_settings
 from .._concurrency.ordered_queue import Closed, OrderedQueue
 from .._concurrency.processes import Processes
@@ -23,6 +24,7 @@ from .._drafters.backbone import EmbedAndHead
 from .._drafters.cross_entropy import LinearCrossEntropy
 from .._drafters.objective import Objective
 from .._target.model import Target
+from .graphed_replica import make_replica
 from .meter import StepMeter
 from .optimizer import ShardedOptimizer, weights_in
 from .packing import Packer
@@ -103,11 +105,13 @@ class Pipeline:
         queue: OrderedQueue[QueueItem] = OrderedQueue(plan.queue_bytes, plan.positions_left())
         results: OrderedQueue[StepResult] = OrderedQueue()
         permits: OrderedQueue[None] = OrderedQueue()
+        # Until torch 2.12, a capture breaks the random draws that another thread's compile makes.
+        warm = Barrier(len(self.target_workers) + ranks if plan.cuda_graphs else 1)
         trace = Profiler(trace_path, steps, ranks)
         self._meter = meter = StepMeter(plan, results, queue)
 
         def wake_all() -> None:
-            for each in (queue, results, permits):
+            for each in (queue, results, permits, warm):
                 each.close()
             trace.abort()
             self.optimizer.abort()
@@ -116,9 +120,9 @@ class Pipeline:
             _log.info("Compiling every shape before the first step. A later start reuses the work.")
         with self.settings(), contextlib.closing(trace), ThreadGroup(wake_all) as threads:
             for rank, target in enumerate(self.target_workers):
-                threads.start(f"target-{rank}", functools.partial(target.run, queue, trace))
+                threads.start(f"target-{rank}", functools.partial(target.run, queue, warm, trace))
             for rank, drafter in enumerate(self.drafter_workers):
-                work = functools.partial(drafter.run, queue, results, permits, trace)
+                work = functools.partial(drafter.run, queue, results, permits, warm, trace)
                 threads.start(f"drafter-{rank}", work)
             try:
                 trace.after_steps(steps.start, is_end=False)
@@ -161,14 +165,16 @@ def _make_replicas(
         compiled=plan.compile_layers,
         on_gpu=plan.drafter_on_gpu,
         checkpointing=config.checkpointing,
-        cuda_graphs=config.cuda_graphs,
+        cuda_graphs=plan.cuda_graphs,
     )
-    fp8_head, fp8_layers = config.fp8 != "off", config.fp8 == "all"
+    fp8_head, fp8_layers = plan.fp8 != "off", plan.fp8 == "all"
     heads = {
         each: LinearCrossEntropy(frozen.to(each, plan.drafter_dtype), fp8_head, functions.softmax)
         for each in set(plan.drafter_devices)
     }
     return [
-        Replica(plan.drafter, weights, objective, heads[each], functions, plan.buckets, fp8_layers)
+        make_replica(
+            plan.drafter, weights, objective, heads[each], functions, plan.buckets, fp8_layers
+        )
         for each in plan.drafter_devices
     ]

@@ -13,20 +13,12 @@ from typing import Any
 
 import torch
 
-from .._base.devices import (
-    GIB,
-    check_cpu_compiler,
-    dtype_name,
-    has_fp8,
-    resolve_dtype,
-    resolve_roles,
-)
+from .._base.devices import GIB, check_cpu_compiler, dtype_name, resolve_dtype, resolve_roles
 from .._base.errors import InputError
 from .._base.launch import Launch
 from .._data.schedule import Schedule
 from .._data.token_store import Sample, TokenStore
 from .._drafters.config import DrafterConfig
-from .._drafters.linear import FP8_MULTIPLE
 from .._drafters.position_weights import PositionWeights, position_weights
 from .._settings.recipes import RECIPES, Recipe
 from .._settings.training import SLIDING_WINDOW, WARMUP_RATIO, TrainConfig
@@ -36,10 +28,13 @@ from .drafter_shape import drafter_config
 from .memory import DrafterMemory, pass_bytes
 from .optimizer import learning_rate_at
 from .packing import Document, ShapeBuckets, assign_largest_first
+from .step_options import choose_step_options
 from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
+_LEAST_FUSED_WIDTH = 2048
+_MOST_CHUNK_VALUES = 2**26  # slots times width, by default
 _BY_RECIPE = ("epochs", "learning_rate", "max_length", "anchors", "position_weights", "chunk_slots")
 
 
@@ -68,6 +63,8 @@ def choose_hardware(
         config.target_devices, config.drafter_devices, may_be_absent=config.dry_run
     )
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
+    if on_gpu and recipe.chunk_slots * target.config.hidden_size > _MOST_CHUNK_VALUES:
+        recipe = dataclasses.replace(recipe, chunk_slots=recipe.chunk_slots // 2)
     given = {name: value for name in _BY_RECIPE if (value := getattr(config, name))}
     recipe = dataclasses.replace(recipe, **given)
     if config.compile and not on_gpu:
@@ -104,6 +101,8 @@ class Plan(Hardware):
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
     buckets: ShapeBuckets
+    fp8: str
+    cuda_graphs: bool
     target_tokens: int  # that one pass of a target takes, unless a sample is longer
     position_weights: PositionWeights
     bytes_per_token: int
@@ -111,7 +110,9 @@ class Plan(Hardware):
 
     @property
     def compile_target(self) -> bool:
-        return self.target_devices[0].type == "cuda" and self.config.compile is not False
+        """Whether to fuse the target's norms and MLPs. A narrow one would only start later."""
+        may_compile = self.target_devices[0].type == "cuda" and self.config.compile is not False
+        return may_compile and self.drafter.hidden_size >= _LEAST_FUSED_WIDTH
 
     @property
     def warmup_ratio(self) -> float:
@@ -188,6 +189,7 @@ class Plan(Hardware):
             f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
             f"{'compiled' if self.compile_layers else 'eager'} layers in "
             f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
+            f"Step: FP8 {self.fp8}, CUDA graphs {'on' if self.cuda_graphs else 'off'}\n"
             f"Run: {self.schedule.steps} steps of {self.batch_size} samples, up to "
             f"{self.recipe.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
         ) + processes
@@ -217,22 +219,14 @@ def make_plan(
     states = len(drafter.target_layer_ids) + (config.labels == "target")
     bytes_per_token = states * drafter.hidden_size * drafter_dtype.itemsize
     longest_sample = max(samples.lengths)
-    anchors, chunk_slots = recipe.anchors, recipe.chunk_slots
-    share = math.ceil(batch_size / (len(drafter_devices) * launch.size))
-    buckets = ShapeBuckets.up_to(
-        tokens=max(longest_sample, min(share * longest_sample, chunk_slots)),
-        blocks=min(share * min(anchors, longest_sample), max(chunk_slots // drafter.block_size, 1)),
-        block_size=drafter.block_size,
-        static=hardware.compile_layers or hardware.drafter_on_gpu,
-    )
+    most_tokens = max(steps - first_step, 1) * own_batch * longest_sample
+    buckets, fp8, cuda_graphs = choose_step_options(config, hardware, drafter, samples)
     target_dtype = resolve_dtype(config.dtype, target_devices[0])
     placements = [Placement(device, target_dtype) for device in target_devices]
     if target_devices[0].type == "cuda":
         memory = DrafterMemory(config, drafter, buckets, drafter_dtype, drafter_devices)
         longest_pass = max(2 * RECIPES["cuda"].target_tokens, longest_sample)
-        activations = pass_bytes(
-            target, min(longest_pass, own_batch * longest_sample), states, target_dtype
-        )
+        activations = pass_bytes(target, min(longest_pass, most_tokens), states, target_dtype)
 
         def room(gpu: torch.device) -> int:
             return room_on(gpu, activations + memory.on(gpu), config.target_gib)
@@ -242,7 +236,7 @@ def make_plan(
     # Launching a pass takes the GIL for the same time whatever its length, so many threads need
     # longer passes.
     target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
-    target_tokens = min(target_tokens, own_batch * longest_sample)
+    target_tokens = min(target_tokens, most_tokens)
     passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
     queue_bytes = largest * own_batch + passes * max(largest, target_tokens * bytes_per_token)
@@ -250,8 +244,6 @@ def make_plan(
         queue_bytes = int(config.queue_gib * GIB)
     if queue_bytes < largest:
         raise InputError(f"--queue-gib is below the longest sample's {largest / GIB:.3g} GiB")
-    if config.fp8 != "off":
-        _check_fp8(config, drafter, drafter_devices, drafter_dtype)
 
     weighting = "decay" if config.loss_decay else recipe.position_weights
     return Plan(
@@ -267,21 +259,10 @@ def make_plan(
         target_dtype=target_dtype,
         drafter_dtype=drafter_dtype,
         buckets=buckets,
+        fp8=fp8,
+        cuda_graphs=cuda_graphs,
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
         position_weights=position_weights(weighting, drafter.block_size, config.loss_decay),
         bytes_per_token=bytes_per_token,
         queue_bytes=queue_bytes,
     )
-
-
-def _check_fp8(
-    config: TrainConfig, drafter: DrafterConfig, devices: list[torch.device], dtype: torch.dtype
-) -> None:
-    if dtype != torch.bfloat16 or not (config.dry_run or all(map(has_fp8, devices))):
-        raise InputError("--fp8 needs bfloat16, and drafter GPUs of compute capability 8.9 or more")
-    if config.vocabulary != "full":
-        raise InputError("--fp8 needs --vocabulary full")
-    mlp = ["intermediate_size"] if config.fp8 == "all" else []
-    for name in ("vocab_size", "hidden_size", *mlp):
-        if (size := getattr(drafter, name)) % FP8_MULTIPLE:
-            raise InputError(f"--fp8 needs a {name} that {FP8_MULTIPLE} divides, not {size}")

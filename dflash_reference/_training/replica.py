@@ -5,6 +5,7 @@ goes forward and backward before the next starts: memory follows the chunk, and 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,6 @@ from .._drafters.rope import Rotation
 from .._target.model import HiddenStates
 from .packing import Pack, ShapeBuckets
 
-# The mode "reduce-overhead", without partitions. With them, the parts of the mask that only
-# backward reads stay at the caller's addresses, and it is recorded anew whenever those change.
-_CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": False}
-
 
 @dataclass(kw_only=True)
 class StepFunctions:
@@ -46,9 +43,9 @@ class StepFunctions:
         self.layer: Callable[..., Tensor] = _checkpointed if self.checkpointing else _run_layer
         self.softmax: SoftmaxTerms = softmax_terms
         if self.compiled:
-            self.context = compile_copy(self.context)
-            options = _CUDA_GRAPHS if self.cuda_graphs else None
-            self.layer = compile_copy(self.layer, options=options)
+            if not self.cuda_graphs:  # in a graph, its few kernels are not worth a compile
+                self.context = compile_copy(self.context)
+            self.layer = compile_copy(self.layer)
             # An online softmax takes two exponentials for each logit, and is then bound by those.
             softmax = compile_copy(softmax_terms, options={"online_softmax": False})
             self.softmax = functools.partial(_any_rows, softmax)
@@ -116,51 +113,58 @@ class Replica:
         for name, module in self._drafter.named_modules():
             if isinstance(module, Linear):
                 module.in_fp8 = fp8_layers and ".mlp." in name
-                if not functions.cuda_graphs:  # which cannot change their inputs
-                    module.sum_gradient_into(self.gradients[f"{name}.weight"])
+                module.sum_gradient_into(self.gradients[f"{name}.weight"])
 
     def accumulate(self, pack: Pack, states: Sequence[HiddenStates]) -> Span:
         """Add the pack's loss and gradients. `states` are its documents'."""
-        upload, drafter = self._uploads.upload, self._drafter
-        taps = upload([piece for each in states for piece in each.taps], len(pack.positions))
+        upload, rows = self._uploads.upload, len(pack.positions)
+        taps = upload([piece for each in states for piece in each.taps], rows)
         finals = [piece for each in states for piece in each.final]
-        final = upload(finals) if finals else None
-        positions = upload([pack.positions])
-        chunks = [chunk.map(lambda field: upload([field])) for chunk in pack.chunks]
-        self._uploads.join()
+        final = upload(finals, rows) if finals else None
+        return self._run(taps, upload([pack.positions]), final, pack.chunks)
 
+    def _run(
+        self, taps: Tensor, positions: Tensor, final: Tensor | None, chunks: list[Chunk]
+    ) -> Span:
+        chunks = [chunk.map(lambda field: self._uploads.upload([field])) for chunk in chunks]
+        self._uploads.join()
         start = Event(self.device)
-        rows = self._buckets.context_rows[0] if self._buckets.static else len(taps)
-        self._await_weights(drafter.context_modules)
-        context = self._functions.context(drafter, taps, positions, rows)
-        parts = [part for pair in context for part in pair]
-        totals = [torch.zeros_like(part, dtype=torch.float32) for part in parts]
+        context = self._context_forward(taps, positions)
+        totals = [torch.zeros_like(part, dtype=torch.float32) for part in context]
         for chunk in chunks:
             self._add_chunk(chunk, context, totals, final)
-        self._backward(parts, [each.to(taps.dtype) for each in totals], [], drafter.context_modules)
+        self._context_backward(context, totals)
         return Span(start, Event(self.device))
 
+    def _context_forward(self, taps: Tensor, positions: Tensor) -> list[Tensor]:
+        """Return the context's keys and values, layer after layer."""
+        rows = self._buckets.context_rows[0] if self._buckets.static else len(taps)
+        self._before_running(self._drafter.context_modules)
+        return list(itertools.chain(*self._functions.context(self._drafter, taps, positions, rows)))
+
+    def _context_backward(self, context: list[Tensor], totals: list[Tensor]) -> None:
+        gradients = [total.to(context[0].dtype) for total in totals]
+        self._backward(context, gradients, [], self._drafter.context_modules)
+
     def _add_chunk(
-        self, chunk: Chunk, context: list[KeysValues], totals: list[Tensor], final: Tensor | None
+        self, chunk: Chunk, context: list[Tensor], totals: list[Tensor], final: Tensor | None
     ) -> None:
-        """Run a chunk forward and backward. `totals` sum the gradients of `context`, flattened."""
+        """Run a chunk forward and backward. `totals` sum the gradients of `context`."""
         drafter = self._drafter
-        if self._functions.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        length, passes, scored = context[0][0].shape[1], [], []
+        length, passes, scored = context[0].shape[1], [], []
         masks = drafter.layer_masks(chunk.blocks, length, tiled=self.device.type == "cuda")
 
         def run_layer(index: int, layer: Any, slots: Tensor, rotation: Rotation) -> Tensor:
-            self._throttle.wait()
-            self._await_weights([layer])
-            inputs = [tensor.detach().requires_grad_() for tensor in (slots, *context[index])]
+            self._before_running([layer])
+            own = slice(2 * index, 2 * index + 2)
+            inputs = [tensor.detach().requires_grad_() for tensor in (slots, *context[own])]
             keys_values = tuple(inputs[1:])
             slots = self._functions.layer(layer, inputs[0], rotation, keys_values, masks[index])
-            passes.append((layer, inputs, slots, totals[2 * index : 2 * index + 2]))
+            passes.append((layer, inputs, slots, totals[own]))
             return slots
 
         def select_scored(slots: Tensor) -> Tensor:
-            self._await_weights(drafter.output_modules)
+            self._before_running(drafter.output_modules)
             scored.append(slots.detach().index_select(0, chunk.rows).requires_grad_())
             return scored[0]
 
@@ -172,10 +176,9 @@ class Replica:
         (gradient,) = self._backward(loss.outputs, loss.gradients, scored, drafter.output_modules)
         gradient = torch.zeros_like(passes[-1][2]).index_copy_(0, chunk.rows, gradient)
         del hidden, loss, scored[0]  # before the layers' backward, where memory peaks
-        # Layer by layer, so that finished gradients can leave for other devices. `passes` stays
-        # whole: a replay frees outputs later than a recording, and CUDA graphs would record anew.
-        for layer, inputs, slots, total in reversed(passes):
-            self._throttle.wait()
+        while passes:  # layer by layer, so that finished gradients can leave for other devices
+            layer, inputs, slots, total = passes.pop()
+            self._before_running([])
             gradient, *by_context = self._backward([slots], [gradient], inputs, [layer])
             torch._foreach_add_(total, by_context)
 
@@ -195,11 +198,17 @@ class Replica:
         self._note_written([self._names[weight] for weight in weights])
         return results[: len(inputs)]
 
-    def _await_weights(self, modules: list[nn.Module]) -> None:
-        for module in modules if self.arrivals else ():
-            for weight in module.parameters():
-                if arrival := self.arrivals.pop(self._names[weight], None):
-                    arrival.wait(self.device)
+    def _before_running(self, modules: list[nn.Module]) -> None:
+        """Stay only a little ahead of the device, and make it wait for these modules' weights."""
+        self._throttle.wait()
+        weights = (weight for module in modules if self.arrivals for weight in module.parameters())
+        for arrival in {self.arrivals.pop(self._names[weight], None) for weight in weights}:
+            if arrival:
+                arrival.wait(self.device)
+
+    def in_groups(self, names: list[str]) -> list[list[str]]:
+        """Group weights that are needed at the same time: those of one layer."""
+        return [list(group) for _, group in itertools.groupby(names, lambda n: n.split(".")[:2])]
 
     def _note_written(self, names: list[str]) -> None:
         for name in names:

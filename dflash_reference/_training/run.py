@@ -103,7 +103,7 @@ class TrainingRun:
         """Load the target and the checkpoint, still without changing the folder."""
         config, processes, record = plan.config, self._processes, self._record
         if plan.buckets.static:  # then at least flex_attention is compiled
-            require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=config.cuda_graphs)
+            require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=plan.cuda_graphs)
         check_copies(plan.device_pairs())
         targets = load_targets(plan)
         self._target = targets[plan.target_devices[0]]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._base.devices import make_current
+from .._concurrency.barrier import Barrier
 from .._concurrency.ordered_queue import OrderedQueue
 from .._concurrency.profiler import Profiler
 from .._concurrency.streams import Event, Span
@@ -51,9 +52,10 @@ class TargetWorker:
     rank: int
     source: HiddenStateSource
 
-    def run(self, queue: OrderedQueue[QueueItem], trace: Profiler) -> None:
+    def run(self, queue: OrderedQueue[QueueItem], warm: Barrier, trace: Profiler) -> None:
         with trace.target_pass():
             self.warm_up()
+        warm.wait()
         for rank, positions in target_passes(self.plan):
             if rank == self.rank:
                 for at in positions:
@@ -105,9 +107,11 @@ class DrafterWorker:
         queue: OrderedQueue[QueueItem],
         results: OrderedQueue[StepResult],
         permits: OrderedQueue[None],
+        warm: Barrier,
         trace: Profiler,
     ) -> None:
         self.warm_up()
+        warm.wait()
         previous = Event(self.replica.device)
         for step in self.plan.steps:
             number = step * len(self.plan.drafter_devices) + self.rank

@@ -1,6 +1,8 @@
 """A replica's packed, chunked step against plain autograd in fp32, one document at a time."""
 
+import contextlib
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -8,10 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._concurrency.cuda_graphs import GraphRecorder
 from dflash_reference._data.token_store import Sample
 from dflash_reference._drafters.backbone import EmbedAndHead
 from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
 from dflash_reference._target.model import HiddenStates
+from dflash_reference._training import graphed_replica
+from dflash_reference._training.graphed_replica import make_replica
 from dflash_reference._training.optimizer import ShardedOptimizer
 from dflash_reference._training.packing import Document, Packer, ShapeBuckets
 from dflash_reference._training.replica import Replica, StepFunctions
@@ -69,7 +74,7 @@ class Problem:
         weights = self.drafter.state_dict()
         config = self.drafter.config
         goal = objective(config, self.decay, None if self.soft else np.arange(VOCABULARY))
-        replica = Replica(config, weights, goal, cross_entropy, functions, buckets, fp8)
+        replica = make_replica(config, weights, goal, cross_entropy, functions, buckets, fp8)
         packer = Packer(buckets, goal)
         states = [
             HiddenStates(*(p.to(dtype).split(50) for p in each if p is not None))
@@ -148,18 +153,37 @@ def test_compiled_on_a_gpu(tolerance, settings):
     check_step(tolerance, device="cuda:0", compiled=True, **settings)
 
 
-@pytest.mark.gpu
-def test_cuda_graphs_are_recorded_once_and_then_replayed(monkeypatch):
-    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager as Manager
+class Rerun:
+    """Stands for a recorder on the CPU: a replay does the work again, on the same buffers."""
 
-    recordings, steps = [], []
-    after_each_call(
-        monkeypatch, Manager, "record_function", lambda *_: recordings.append(len(steps))
-    )
-    after_each_call(monkeypatch, Replica, "accumulate", lambda *_: steps.append(1))
-    check_step(1e-3, device="cuda:0", compiled=True, cuda_graphs=True, times=6)
-    assert recordings
-    assert max(recordings) < 2
+    def __init__(self, _device):
+        self.on_own_stream = contextlib.nullcontext
+
+    def capture(self, work, _pool):
+        output = []
+        return types.SimpleNamespace(
+            replay=lambda: output.__setitem__(slice(None), work() or [])
+        ), output
+
+
+@pytest.mark.parametrize("settings", [{}, {"decay": None, "soft": True}])
+def test_static_buffers_change_nothing(monkeypatch, settings):
+    monkeypatch.setattr(graphed_replica, "GraphRecorder", Rerun)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    check_step(1e-4, cuda_graphs=True, times=3, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tolerance", "settings"),
+    [(1e-3, {"soft": True}), (0.35, {"decay": None, "dtype": torch.bfloat16, "fp8": True})],
+)
+def test_cuda_graphs_are_captured_once_and_then_replayed(monkeypatch, tolerance, settings):
+    calls = []
+    after_each_call(monkeypatch, GraphRecorder, "capture", lambda *_: calls.append("capture"))
+    after_each_call(monkeypatch, Replica, "accumulate", lambda *_: calls.append("step"))
+    check_step(tolerance, device="cuda:0", compiled=True, cuda_graphs=True, times=4, **settings)
+    assert calls == ["step", *["capture"] * 3, *["step"] * 3]
 
 
 @pytest.mark.gpu

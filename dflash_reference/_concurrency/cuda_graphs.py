@@ -1,0 +1,42 @@
+"""Captures CUDA graphs beside other threads' work."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+Output = TypeVar("Output")
+
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
+
+
+class GraphRecorder:
+    """Owns the stream that one thread captures on. Replays run on the caller's stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        """Run work here once before it is captured: libraries set themselves up for each stream."""
+        caller = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(caller)
+        # Backward must stay in this thread, which is the one that captures.
+        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
+            yield
+        caller.wait_stream(self._stream)
+
+    def capture(
+        self, work: Callable[[], Output], pool: Any = None
+    ) -> tuple[torch.cuda.CUDAGraph, Output]:
+        """Record `work` without running it. Unlike `torch.cuda.graph`, this waits for nothing."""
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, self.on_own_stream():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                output = work()
+            finally:
+                graph.capture_end()
+        return graph, output
