@@ -1,4 +1,4 @@
-"""What a long run depends on: reading many rows, flat memory, and the pause for a checkpoint.
+"""What a long run depends on: reading many rows, restarting, flat memory and checkpoints.
 
     python benchmarks/long_run.py [--only PART ...] [--rows N ...] [--steps N]
 
@@ -9,6 +9,7 @@ import argparse
 import csv
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
@@ -22,9 +23,10 @@ from unittest import mock
 from trainer.table import print_row
 
 from dflash_reference import TrainConfig, train
+from dflash_reference._base.disk_cache import FOLDER_VARIABLE
 from dflash_reference._data.sources import Source
 
-_PARTS = ("data", "memory", "saving")
+_PARTS = ("data", "restart", "memory", "saving")
 
 
 def main() -> None:
@@ -35,8 +37,11 @@ def main() -> None:
     arguments = parser.parse_args()
     for part in arguments.only:
         with tempfile.TemporaryDirectory() as name:
+            os.environ[FOLDER_VARIABLE] = str(Path(name, "cache"))
             if part == "data":
                 _compare_reading(Path(name), arguments.rows)
+            elif part == "restart":
+                _compare_restarts(Path(name), [100, *arguments.rows])
             elif part == "memory":
                 _in_new_process(_follow_memory, Path(name), arguments.steps)
             else:
@@ -125,6 +130,33 @@ def _compare_reading(folder: Path, counts: list[int]) -> None:
         )
         for name, (seconds, peak) in results.items():
             print_row(name, f"{count:,}", f"{seconds:.1f}", f"{seconds / baseline:.1f}", peak)
+
+
+def _first_step(config: TrainConfig) -> tuple[float, int]:
+    """Train, and return the time of day and the peak memory at the end of the first step."""
+    readings = []
+    train(config, on_step=lambda _: readings.append((time.time(), _mib("VmHWM"))))
+    return readings[0]
+
+
+def _compare_restarts(folder: Path, counts: list[int]) -> None:
+    """Time a new process up to its first step: with an empty cache, and then resuming."""
+    target, restarts = _save_target(folder / "target", 64), []
+    print()
+    print_row("Rows", "Start, seconds", "Restart", "Over the first row", "Restart's peak MiB")
+    for count in counts:
+        data, seconds = _write_rows(folder / "rows.jsonl", count), []
+        for steps in (1, 2):
+            out = folder / str(count)
+            config = TrainConfig(
+                target=target, data=data, out=out, steps=steps, resume=steps > 1, report=False
+            )
+            start = time.time()
+            end, peak = _in_new_process(_first_step, config)
+            seconds.append(end - start)
+        restarts.append(seconds[1])
+        figures = (*seconds, restarts[-1] - restarts[0])
+        print_row(f"{count:,}", *(f"{figure:.1f}" for figure in figures), peak)
 
 
 def _follow_memory(folder: Path, steps: int) -> None:

@@ -13,7 +13,7 @@ from .._base.errors import InputError
 from .._base.launch import Launch
 from .._base.metrics import StepMetrics
 from .._concurrency.watchdog import stacks_if_frozen
-from .._data.sources import sources_of
+from .._data.sources import sources_of, token_cache
 from .._settings.config_file import read_config_file
 from .._settings.fields import flag, setting
 from .._settings.training import TrainConfig, overruled_by
@@ -50,7 +50,7 @@ def train(config: TrainConfig, *, on_step: _OnStep = None) -> Path:
 
 def dry_run(config: TrainConfig) -> "Estimate":
     """Plan a run and predict what it needs, without its weights and without touching `out`."""
-    data, held_out = sources_of(config)
+    data, held_out = sources_of(config, token_cache(config))
 
     from .._concurrency.processes import Processes
     from .._training.estimate import estimate
@@ -68,7 +68,7 @@ def train_on(open_sources: "OpenSources | None", config: TrainConfig, on_step: _
         processes = _join(launch, stack) if launch.size > 1 else None
         if launch.is_leader:
             stack.enter_context(folder.claimed(config.resume))
-        data, held_out = sources_of(config)
+        data, held_out = sources_of(config, token_cache(config))
         data.check()
         processes = processes or _join(launch, stack)
 

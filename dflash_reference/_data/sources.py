@@ -1,14 +1,18 @@
 """Find the files and datasets behind paths, globs and hub names, and stream their rows."""
 
 import dataclasses
+import functools
 import glob
+import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from .._base.disk_cache import DiskCache, cache_root, hash_code, hash_files, key_of
 from .._base.errors import InputError
 from .._settings.data import DataSettings
 from .._settings.fields import Paths, as_paths
@@ -50,14 +54,27 @@ class Source:
         self._columns, self.skip_malformed = columns or Columns(), skip_malformed
         self._warnings: list[str] = []  # logged by the first pass
         self._logged: set[str] = set()
-        self._parts = [part for path in as_paths(paths) for part in self._find(path)]
+        self.reader_warnings: dict[str, None] = {}  # those that the rows gave rise to
+        self.dataset_names = as_paths(paths)
+        self._datasets = [self._find(path) for path in self.dataset_names]
+        self.cache: DiskCache | None = None  # for what a pass over the rows finds
+
+    @property
+    def _parts(self) -> list[Path | Dataset]:
+        return list(itertools.chain(*self._datasets))
+
+    @property
+    def part_names(self) -> list[str]:
+        """What each file or split is called at the start of its rows' places."""
+        return [part.name if isinstance(part, Dataset) else str(part) for part in self._parts]
 
     def hold_out(self, other: "Source") -> bool:
         """Leave out what `other` reads. False if that is everything, and so nothing is left out."""
         theirs = set(map(_identity, other._parts))
         if not (own := [part for part in self._parts if _identity(part) not in theirs]):
             return False
-        self._parts = self._keep(self._parts, own, "held out")
+        kept = set(map(_identity, self._keep(self._parts, own, "held out")))
+        self._datasets = [[p for p in parts if _identity(p) in kept] for parts in self._datasets]
         if other.name == self.name:  # it would only name the training files
             other._warnings.clear()
         return True
@@ -72,12 +89,32 @@ class Source:
 
     def read(self, counts: Counts | None = None, *, need_answers: bool) -> Iterator[Conversation]:
         """Stream the conversations. A malformed row raises when it is reached, unless skipped."""
-        counts = counts or Counts(self.skip_malformed)
-        for warning in self._warnings:
-            self._warn_once(warning)
+        for _, conversations in self.read_parts(
+            counts or Counts(self.skip_malformed), need_answers
+        ):
+            yield from conversations
+
+    def read_parts(
+        self, counts: Counts, need_answers: bool
+    ) -> Iterator[tuple[int, Iterator[Conversation]]]:
+        """Yield each file's or split's conversations, after the number of its dataset."""
+        self.warn()
+        for number, parts in enumerate(self._datasets):
+            for part in parts:
+                yield number, self._read_part(part, counts, need_answers)
+        if not counts.read:
+            raise InputError(f"{self.name} has no rows")
+
+    def _read_part(
+        self, part: Path | Dataset, counts: Counts, need_answers: bool
+    ) -> Iterator[Conversation]:
+        def warn(warning: str) -> None:
+            self.reader_warnings[warning] = None
+            self.warn([warning])
+
         columns = self._columns
-        options = ReadOptions(columns.wanted(), columns.main(), self._encoding, self._warn_once)
-        for place, raw in (row for part in self._parts for row in _rows(part, options)):
+        options = ReadOptions(columns.wanted(), columns.main(), self._encoding, warn)
+        for place, raw in _rows(part, options):
             counts.read += 1
             try:
                 conversation = parse_row(raw, place, columns, need_answers)
@@ -89,20 +126,40 @@ class Source:
                     "a prompt is empty, and its answer is learned all the same", place
                 )
             yield conversation
-        if not counts.read:
-            raise InputError(f"{self.name} has no rows")
 
     def check(self) -> None:
         """Parse every row without tokenizing, so that a bad one shows before anything slow."""
-        if self.is_repeatable:
-            for _ in self.read(need_answers=True):
-                if self.skip_malformed:
-                    return
+        cache, key = self.cache, self.cache and self.fingerprint
+        if not self.is_repeatable or (cache and key and cache.read(key, lambda _: True)):
+            return
+        for _ in self.read(need_answers=True):
+            if self.skip_malformed:
+                break
+        if cache and key:
+            cache.write(key, 0, ())  # the entry only says that these rows have passed
 
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._logged:
-            self._logged.add(warning)
-            _log.warning(warning)
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """The result of `hash_content` when it was first asked for."""
+        return self.hash_content()
+
+    def hash_content(self) -> str | None:
+        """Hash the bytes, and all that decides how they are read. None if a pass is needed."""
+        if not self.is_repeatable:
+            return None
+        try:
+            contents = [list(map(_content_of, parts)) for parts in self._datasets]
+        except OSError:  # which reading will explain
+            return None
+        settings = vars(self._columns), self._encoding, self.skip_malformed
+        return key_of(contents, settings, sys.version_info[:2], hash_code("_data/*.py"))
+
+    def warn(self, more: Iterable[str] = ()) -> None:
+        """Log the warnings about the choice of files, and these others, unless that was done."""
+        for warning in (*self._warnings, *more):
+            if warning not in self._logged:
+                self._logged.add(warning)
+                _log.warning(warning)
 
     def _find(self, given: str) -> Sequence[Path | Dataset]:
         if not given:
@@ -153,7 +210,13 @@ class Source:
         return kept
 
 
-def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
+def token_cache(config: TrainConfig) -> DiskCache | None:
+    """Open the cache of checked and tokenized data, unless it is turned off."""
+    folder, budget = cache_root(config.cache_dir) / "tokens", int(config.token_cache_gib * 2**30)
+    return DiskCache(folder, budget, "--token-cache-gib", spare=2**28) if budget else None
+
+
+def sources_of(config: TrainConfig, cache: DiskCache | None = None) -> tuple[Source, Source | None]:
     """Find the rows for training, and those for validation."""
     training, held_out = open_source(config, config.data), None
     if config.validation_data or config.validation_split:
@@ -165,6 +228,7 @@ def sources_of(config: TrainConfig) -> tuple[Source, Source | None]:
             if not config.validation_data:
                 raise InputError(f"--validation-split {config.validation_split} is all of the data")
             _log.warning("Validation uses the training data, which flatters the drafter.")
+    training.cache = cache
     return training, held_out
 
 
@@ -192,6 +256,15 @@ def _rows(part: Path | Dataset, options: ReadOptions) -> Rows:
         return dataset_rows(*part, options)
     readers = {".parquet": parquet_rows, ".csv": csv_rows, ".tsv": csv_rows}
     return readers.get(format_of(part) or "", json_rows)(part, options)
+
+
+def _content_of(part: Path | Dataset) -> object:
+    """Hash a part's bytes. Of a file's name, only the ending decides how they are read."""
+    if isinstance(part, Path):
+        return format_of(part), part.suffix.lower(), hash_files([part])
+    if not (files := [Path(each["filename"]) for each in part.rows.cache_files]):
+        raise FileNotFoundError(part.name)  # it is held in memory
+    return repr(part.rows.features), len(part.rows), hash_files(files)
 
 
 def _files_under(path: Path) -> list[Path]:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from dflash_reference import TrainConfig
+from dflash_reference._base.disk_cache import FOLDER_VARIABLE
 
 from . import tiny
 
@@ -17,6 +18,21 @@ def target_folder(tmp_path_factory):
     return functools.cache(
         lambda kind="llama": tiny.save_target(kind, tmp_path_factory.mktemp(kind))
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cache_at_home(tmp_path_factory):
+    """Fixtures of a wider scope than `cache_folder` train too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(FOLDER_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache, which its child processes use too."""
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
 
 
 @pytest.fixture
