@@ -7,8 +7,8 @@ import os
 import random
 import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 import anyio
 import httpx2
@@ -23,12 +23,9 @@ _log = logging.getLogger(__name__)
 KEY_VARIABLE = "DFLASH_API_KEY"
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 1.0, 60.0, 3600.0
 _REFUSALS, _TRANSIENT = (400, 413, 422), (408, 409, 425, 429)
-_REMEDIES = {
-    **dict.fromkeys([401, 403], f"put the server's API key in {KEY_VARIABLE}"),
-    404: "check --model, and --server, which may be the whole address up to /chat/completions",
-}
 _BAD_REPLY = "a bad reply"
 _LOOPBACK = re.compile(r"localhost|::1|0\.0\.0\.0|127(\.[0-9]+){3}")
+_T = TypeVar("_T")
 
 
 class Refused(Exception):
@@ -43,12 +40,18 @@ class Unanswered(Exception):
         self.retry_after, self.was_reached = retry_after, was_reached
 
 
-class Client:
-    """Sends chat completion requests. Errors that concern every request are a `RunError`."""
+class Connection:
+    """Sends requests to a server. Errors that concern every request are a `RunError`."""
 
-    def __init__(self, config: RegenerateConfig) -> None:
-        self.url, self._timeout = _endpoint(config.server or ""), config.timeout or TIMEOUT
-        self._retries = RETRIES if config.retries is None else config.retries
+    # A subclass names its endpoint, and what messages tell the user to change.
+    path: str
+    address_flag: str
+    timeout_flag: str
+    not_found_remedy: str
+
+    def __init__(self, address: str, timeout: float | None, retries: int) -> None:
+        self.url = _endpoint(address, self.path, self.address_flag)
+        self._timeout, self._retries = timeout, retries
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds a space or a character that is not ASCII")
@@ -65,13 +68,12 @@ class Client:
             cause = one_line(error) if isinstance(error, ImportError | OSError) else "a bad address"
             raise InputError(f"cannot use *_PROXY or SSL_CERT_FILE as they are: {cause}") from None
         self._reported: set[str] = set()
-        self._gives_reasons: bool | None = None
 
-    async def ask(self, request: Mapping[str, Any]) -> Reply:
+    async def with_retries(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
         pause = _FIRST_PAUSE
         for _ in range(self._retries):
             try:
-                return await self._ask_once(request)
+                return await attempt()
             except Unanswered as error:
                 if (kind := kind_of(error)) not in self._reported:
                     self._reported.add(kind)
@@ -79,15 +81,17 @@ class Client:
                 # Jitter, so that requests which failed together do not return together.
                 await anyio.sleep(error.retry_after + pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
-        return await self._ask_once(request)
+        return await attempt()
 
-    async def _ask_once(self, request: Mapping[str, Any]) -> Reply:
-        body, headers = json.dumps(request), {"Content-Type": "application/json"}
+    async def send(self, url: httpx2.URL, body: Mapping[str, Any] | None = None) -> httpx2.Response:
+        """POST `body`, or GET if there is none, and return a successful response."""
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        headers = {"Content-Type": "application/json"}
         try:
             with anyio.fail_after(self._timeout):
-                response = await self.http.post(self.url, content=body, headers=headers)
+                response = await self.http.request(method, url, content=content, headers=headers)
         except TimeoutError:
-            raise Unanswered(f"no reply within --timeout {self._timeout:g}") from None
+            raise Unanswered(f"no reply within {self.timeout_flag} {self._timeout:g}") from None
         except httpx2.RequestError as error:
             was_reached = not isinstance(error, httpx2.ConnectError)
             what = "the connection broke" if was_reached else "cannot connect"
@@ -95,7 +99,46 @@ class Client:
             raise Unanswered(f"{what}: {cause}", was_reached=was_reached) from None
         if not response.is_success:
             raise self._error_for(response)
-        return self._reply_in(response, request["max_tokens"])
+        return response
+
+    def _error_for(self, response: httpx2.Response) -> Exception:
+        status = response.status_code
+        reason = f"HTTP {status}: {self._quoted(_message_in(response))}"
+        if status in _REFUSALS:
+            return Refused(reason)
+        if status not in _TRANSIENT and not response.is_server_error:
+            remedies = dict.fromkeys([401, 403], f"put the server's API key in {KEY_VARIABLE}")
+            remedies[404] = self.not_found_remedy
+            remedy = remedies.get(status, f"check {self.address_flag}")
+        elif (wait := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+            remedy = f"run again in {wait / 3600:,.1f} hours, as the server asks"
+        else:
+            return Unanswered(reason, wait)
+        return RunError(f"{self.url} answers {reason}. Remedy: {remedy}")
+
+    def _quoted(self, text: str) -> str:
+        """Make a server's text safe to print: it may repeat the key, or hold terminal codes."""
+        text = text.replace(self._key, "***") if self._key else text
+        printable = "".join(each if each.isprintable() else " " for each in text[:1000])
+        return one_line(Exception(printable)).rstrip(".")
+
+
+class Client(Connection):
+    """Sends chat completion requests."""
+
+    path, address_flag, timeout_flag = "/chat/completions", "--server", "--timeout"
+    not_found_remedy = f"check --model, and --server, which may be the whole address up to {path}"
+
+    def __init__(self, config: RegenerateConfig) -> None:
+        retries = RETRIES if config.retries is None else config.retries
+        super().__init__(config.server or "", config.timeout or TIMEOUT, retries)
+        self._gives_reasons: bool | None = None
+
+    async def ask(self, request: Mapping[str, Any]) -> Reply:
+        async def attempt() -> Reply:
+            return self._reply_in(await self.send(self.url, request), request["max_tokens"])
+
+        return await self.with_retries(attempt)
 
     def _reply_in(self, response: httpx2.Response, max_tokens: int) -> Reply:
         """Parse a reply. The first shows whether a missing `finish_reason` is usual, or a fault."""
@@ -114,25 +157,6 @@ class Client:
             raise Unanswered("the reply has no finish_reason")
         return reply
 
-    def _error_for(self, response: httpx2.Response) -> Exception:
-        status = response.status_code
-        reason = f"HTTP {status}: {self._quoted(_message_in(response))}"
-        if status in _REFUSALS:
-            return Refused(reason)
-        if status not in _TRANSIENT and not response.is_server_error:
-            remedy = _REMEDIES.get(status, "check --server")
-        elif (wait := _retry_after(response)) > _LONGEST_RETRY_AFTER:
-            remedy = f"run again in {wait / 3600:,.1f} hours, as the server asks"
-        else:
-            return Unanswered(reason, wait)
-        return RunError(f"{self.url} answers {reason}. Remedy: {remedy}")
-
-    def _quoted(self, text: str) -> str:
-        """Make a server's text safe to print: it may repeat the key, or hold terminal codes."""
-        text = text.replace(self._key, "***") if self._key else text
-        printable = "".join(each if each.isprintable() else " " for each in text[:1000])
-        return one_line(Exception(printable)).rstrip(".")
-
 
 def kind_of(error: Exception) -> str:
     """Return the message without its lengths and ids, so that rows can be counted by it."""
@@ -142,18 +166,18 @@ def kind_of(error: Exception) -> str:
     return what + colon + re.sub(r"\b\w*\d[\w-]*", "N", detail)
 
 
-def _endpoint(server: str) -> httpx2.URL:
-    """Return the chat completions URL. Errors leave out the address, which may hold a secret."""
+def _endpoint(server: str, path: str, flag: str) -> httpx2.URL:
+    """Return the URL of `path`. Errors leave out the address, which may hold a secret."""
     try:
         url = httpx2.URL(server.strip())
     except httpx2.InvalidURL:
         url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        raise InputError("--server must be an address such as http://HOST:PORT/v1")
+        raise InputError(f"{flag} must be an address such as http://HOST:PORT/v1")
     if url.userinfo or url.query:
-        raise InputError(f"--server takes no password or query: put the key in {KEY_VARIABLE}")
+        raise InputError(f"{flag} takes no password or query: put the key in {KEY_VARIABLE}")
     base = url.path.rstrip("/") or "/v1"
-    return url.copy_with(path=base.removesuffix("/chat/completions") + "/chat/completions")
+    return url.copy_with(path=base.removesuffix(path) + path)
 
 
 def _message_in(response: httpx2.Response) -> str:
