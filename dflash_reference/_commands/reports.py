@@ -24,6 +24,10 @@ _FLATTERY = (
     "The drafter was trained on these prompts, so the figures flatter it. For figures that you can "
     "trust, run `eval --report` on held-out prompts, or train with `--validation-data`."
 )
+_NO_TARGET = (
+    "No target ran, so drafts are compared with answers that the drafter was trained on. For "
+    "figures that you can trust, run `eval --report` on held-out prompts."
+)
 
 
 def write_run_report(run: TrainingRun) -> None:
@@ -70,6 +74,9 @@ def _write_run_report(run: TrainingRun) -> None:
         "Decoding": f"greedy, up to {plan.config.validation_tokens} tokens",
     }
     caveat = _FLATTERY if plan.schedule.steps and not run.held_out else None
+    if plan.config.has_stored_states:
+        facts["Decoding"] = f"the data's answers, up to {plan.config.validation_tokens} tokens"
+        caveat = _NO_TARGET
     decoded, path, metrics = run.decode(), folder.report, folder.metrics
     write_report(path, decoded, tokenizer=tokenizer, facts=facts, metrics=metrics, caveat=caveat)
 

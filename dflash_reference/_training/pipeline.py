@@ -85,6 +85,8 @@ class Pipeline:
         compiler = compiler_settings(threads) if compiles else contextlib.nullcontext()
         # Each thread has its own pool for CPU kernels, and together they must not exceed the cores.
         cores = torch.get_num_threads()
+        if self._plan.config.hidden_states:  # the target threads mostly wait
+            threads = 1 + len(self.drafter_workers)
         with compiler, contextlib.ExitStack() as undo:
             undo.callback(torch.set_num_threads, cores)
             torch.set_num_threads(max(cores // threads, 1))

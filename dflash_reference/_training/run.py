@@ -19,16 +19,18 @@ from .._data.sources import Source
 from .._formats.saving import save_drafter
 from .._settings.config_file import write_config_file
 from .._settings.training import TrainConfig
-from .._target.fingerprint import fingerprint_files, fingerprint_weights
+from .._target.fingerprint import fingerprint_files
 from .._target.info import TargetInfo
 from . import resume
 from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
 from .folder import RunFolder
 from .logs import Logs, uses_tensorboard
-from .pipeline import Pipeline, load_targets
+from .pipeline import Pipeline
 from .plan import choose_hardware, make_plan
+from .providers import LoadedTarget, Provider
 from .remedies import remedy_for
 from .sources import OpenSources
+from .stored_states import StoredStates
 from .tokens import tokenize_to_store
 from .validation import Validator, training_prompts, validation_prompts
 from .warm_start import continued_shape, origin_of
@@ -53,10 +55,11 @@ class TrainingRun:
         self, data: Source, held_out: Source | None, on_step: Callable[[StepMetrics], None] | None
     ) -> None:
         try:
-            self._set_up(data, held_out)
-            if self._is_leader:
-                self._open_folder()
-            self._train(on_step)
+            with contextlib.ExitStack() as stack:
+                self._set_up(data, held_out, stack)
+                if self._is_leader:
+                    self._open_folder()
+                self._train(on_step)
         except BaseException as error:
             self._explain(error)
             raise
@@ -64,7 +67,7 @@ class TrainingRun:
             if self._logs:
                 self._logs.close()
 
-    def _set_up(self, data: Source, held_out: Source | None) -> None:
+    def _set_up(self, data: Source, held_out: Source | None, stack: contextlib.ExitStack) -> None:
         """Check and load everything, the cheapest checks first, without changing the folder."""
         config, processes = self._config, self._processes
         tensorboard = self._is_leader and uses_tensorboard(config.tensorboard)
@@ -82,7 +85,10 @@ class TrainingRun:
         step = record.step if record else 0
         continued = origin.shape and continued_shape(origin.shape, config, info)
         hardware = choose_hardware(config, info, processes.launch, is_resumed=step > 0)
-        samples = tokenize_to_store(data, info, hardware.max_length, scratch)
+        if stored := StoredStates(config) if config.has_stored_states else None:
+            samples = stored.read_samples(info.config.vocab_size, hardware.max_length, scratch)
+        else:
+            samples = tokenize_to_store(data, info, hardware.max_length, scratch)
         self.plan = plan = make_plan(config, info, hardware, samples, step, continued)
         if (
             plan.compile_layers or plan.drafter_on_gpu
@@ -97,9 +103,9 @@ class TrainingRun:
         self.held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
 
-        targets = load_targets(plan)
-        self._target = targets[plan.target_devices[0]]
-        weights = fingerprint_weights(self._target)
+        self._provider = provider = self._load_provider(stored)
+        stack.enter_context(provider.opened())
+        weights = provider.fingerprint
         if record:
             resume.check_inputs(record, config, weights)
         inputs, settings = inputs | rows | weights, resume.lasting_settings(self._resolved)
@@ -109,15 +115,25 @@ class TrainingRun:
 
         processes.use_nccl(plan.drafter_on_gpu and has_own_gpus())
         state = self._load_state() if record else None
-        sources, frozen = self._open_sources(plan, targets), self._target.embed_and_head
+        sources, frozen = provider.sources(), provider.embed_and_head
         self._pipeline = Pipeline(plan, sources, frozen, state, processes, origin.weights)
         if self.held_out and plan.schedule.steps:
             _log.info("The target answers %d validation prompts", len(self.held_out))
             self._validator = self._make_validator(self.held_out)
         processes.gather(None)  # so that no watchdog runs while another process is still loading
 
+    def _load_provider(self, stored: StoredStates | None) -> Provider:
+        if stored:
+            return stored.load(self.plan)
+        if self._config.hidden_states:
+            from .served_states import ServedStates  # only here, as it needs fcntl
+
+            return ServedStates(self.plan)
+        return LoadedTarget(self.plan, self._open_sources)
+
     def _make_validator(self, prompts: list[list[int]]) -> Validator:
-        return Validator(self.plan, self._target, prompts, self._pipeline.embed_and_head())
+        answers = self._provider.answers(prompts)
+        return Validator(self.plan, answers, self._pipeline.embed_and_head())
 
     def _find_checkpoint(self) -> Record | None:
         if not self._config.resume:
@@ -201,7 +217,9 @@ class TrainingRun:
         """Measure the final drafter on the held-out prompts, or else on a few training prompts."""
         prompts = self.held_out or training_prompts(self.plan)
         about = "held-out prompts" if self.held_out else "prompts from the training data"
-        validator = self._validator or self._make_validator(prompts)
+        if (validator := self._validator) is None:
+            with self._provider.opened():
+                validator = self._make_validator(prompts)
         return validator.decode(self._pipeline.optimizer.master_weights, about)
 
     def _validate(self, step: int) -> float | None:

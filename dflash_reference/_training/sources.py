@@ -98,11 +98,19 @@ def live_sources(
     """Open the live target behind a cache in memory, which starts with the `known` answers."""
     taps, soft = plan.drafter.target_layer_ids, plan.config.labels == "target"
     fuse = make_fuser() if plan.compile_target else None
-    kept = {**_reserve_places(plan), **_known_states(known, plan.samples, soft)}
     readers = [TapReader(targets[device], taps, soft, fuse) for device in plan.target_devices]
     if shortcoming := readers[0].shortcoming:
         _log.warning("The target is slow: %s. --keep-gib spares it later epochs.", shortcoming)
-    return [InMemory(kept, LiveTarget(plan, reader)) for reader in readers]
+    return with_memory(plan, [LiveTarget(plan, reader) for reader in readers], known)
+
+
+def with_memory(
+    plan: Plan, sources: Sequence[HiddenStateSource], known: Sequence[AnswerWithStates] = ()
+) -> list[HiddenStateSource]:
+    """Put sources behind the cache of --keep-gib."""
+    soft = plan.config.labels == "target"
+    kept = {**_reserve_places(plan), **_known_states(known, plan.samples, soft)}
+    return [InMemory(kept, source) for source in sources]
 
 
 def _known_states(

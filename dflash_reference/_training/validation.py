@@ -33,7 +33,9 @@ _SLOTS_AT_ONCE = 512
 _TRAINING_PROMPTS = 3
 
 
-class _Reference(NamedTuple):
+class Reference(NamedTuple):
+    """An answer that drafts are compared with."""
+
     prompt: list[int]
     tokens: list[int]
     taps: Tensor  # [prompt and answer, taps * hidden], on the host
@@ -59,22 +61,24 @@ def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
     return prompts
 
 
+def answer_limit(plan: Plan, prompt: list[int]) -> int:
+    limit, longest = plan.target.position_limit, plan.config.validation_tokens
+    return min(longest, limit - len(prompt)) if limit else longest
+
+
+def answer_live(plan: Plan, target: Target, prompt: list[int]) -> Reference:
+    beat()
+    with on_device(target.device):
+        runner, limit = DynamicRunner(target, ()), answer_limit(plan, prompt)
+        tokens = decode_prompt(runner, Sampler(), prompt, limit, target.stop_tokens)
+        ids = torch.tensor(prompt + tokens)
+        taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
+        return Reference(prompt, tokens, taps.to("cpu", plan.drafter_dtype))
+
+
 class Validator:
-    def __init__(
-        self, plan: Plan, target: Target, prompts: list[list[int]], frozen: EmbedAndHead
-    ) -> None:
-        self._plan, self._frozen = plan, frozen
-        limit, longest = plan.target.position_limit, plan.config.validation_tokens
-        self._answers = []
-        with on_device(target.device):
-            for prompt in prompts:
-                beat()
-                room = min(longest, limit - len(prompt)) if limit else longest
-                runner = DynamicRunner(target, ())
-                tokens = decode_prompt(runner, Sampler(), prompt, room, target.stop_tokens)
-                ids = torch.tensor(prompt + tokens)
-                taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
-                self._answers.append(_Reference(prompt, tokens, taps.to("cpu", frozen.head.dtype)))
+    def __init__(self, plan: Plan, answers: list[Reference], frozen: EmbedAndHead) -> None:
+        self._plan, self._answers, self._frozen = plan, answers, frozen
 
     def is_due(self, step: int) -> bool:
         return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
@@ -93,7 +97,7 @@ class Validator:
         ]
         return Decoded(drafter.config.block_size, about, answers)
 
-    def _drafts(self, drafter: Drafter, answer: _Reference) -> Iterator[list[int]]:
+    def _drafts(self, drafter: Drafter, answer: Reference) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
         device, size = self._frozen.head.device, drafter.config.block_size
         context = drafter.document_context(answer.taps.to(device))
