@@ -15,7 +15,8 @@ from .._base.devices import has_fast_bfloat16, make_current, resolve_device, res
 from .._base.errors import InputError, writing
 from .._base.metrics import Evaluation
 from .._data.chat import CUT_OFF
-from .._data.rows import Conversation, Message
+from .._data.messages import Message
+from .._data.rows import Conversation
 from .._data.sources import Source
 from .._decoding.static_batch import AnswerWithStates, write_answers
 from .._drafters.config import DrafterConfig
@@ -147,7 +148,7 @@ def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
     plan = make_plan(config, target.info, hardware, samples)
     shape = narrowed(plan.drafter)
     weights = first_weights(shape, config.seed, target, plan.samples)
-    save_drafter(folder, shape, weights, target.info.name, torch.float32)
+    save_drafter(folder, shape, weights, target.info, torch.float32)
 
 
 def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .config_keys import blocks_keys, layers_keys
-from .format import EXAMPLE_PROMPT, USE_FULL_LAYERS, Export, Format, Snippet, inexpressible
+from .format import EXAMPLE_PROMPT, TRAIN_ANEW, Export, Format, Snippet, inexpressible
 
 
 def _config(export: Export) -> dict[str, Any]:
@@ -11,7 +11,7 @@ def _config(export: Export) -> dict[str, Any]:
     assert target
     if any(config.causal_layers):
         reason = "its layers are never causal within a block, and this drafter has some that are"
-        raise inexpressible("transformers", reason, USE_FULL_LAYERS)
+        raise inexpressible("transformers", reason, TRAIN_ANEW)
     if hasattr(target.skeleton().get_input_embeddings(), "embed_scale"):
         reason = "it would scale the target's embedding, which the drafter learned unscaled"
         raise inexpressible("transformers", reason)
@@ -33,7 +33,7 @@ def _snippets(export: Export) -> dict[str, Snippet]:
     script = f"""\
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-name = {export.target!r}
+name = {export.served_target!r}
 tokenizer = AutoTokenizer.from_pretrained(name)
 target = AutoModelForCausalLM.from_pretrained(name)
 drafter = AutoModel.from_pretrained(".", dtype=target.dtype)

@@ -135,12 +135,14 @@ class Client(Connection):
         self._gives_reasons: bool | None = None
 
     async def ask(self, request: Mapping[str, Any]) -> Reply:
+        url = self.url if "messages" in request else self.url.join("../completions")
+
         async def attempt() -> Reply:
-            return self._reply_in(await self.send(self.url, request), request["max_tokens"])
+            return self._reply_in(await self.send(url, request), request.get("max_tokens"))
 
         return await self.with_retries(attempt)
 
-    def _reply_in(self, response: httpx2.Response, max_tokens: int) -> Reply:
+    def _reply_in(self, response: httpx2.Response, max_tokens: int | None) -> Reply:
         """Parse a reply. The first shows whether a missing `finish_reason` is usual, or a fault."""
         try:
             reply = parse_reply(response.content, max_tokens)

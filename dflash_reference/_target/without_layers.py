@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils.hub import cached_file
-from transformers.utils.peft_utils import find_adapter_config_file
 
 from .._drafters.backbone import EmbedAndHead
 from .info import TargetInfo, loading_target
@@ -46,7 +45,7 @@ class OuterModules(NamedTuple):
 def load_without_layers(info: TargetInfo, dtype: torch.dtype) -> OuterModules:
     """Fill three modules of the target's skeleton. Only the shards that hold them are fetched."""
     with loading_target(f"{info.name} without its layers"):
-        if find_adapter_config_file(info.name):
+        if info.adapter:
             raise ValueError("it is a PEFT adapter: merge it, and serve and name the merged model")
         model = info.skeleton()
         embedding, norm = model.get_input_embeddings(), _final_norm(model, info)

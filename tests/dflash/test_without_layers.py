@@ -74,10 +74,9 @@ def test_what_would_load_wrongly_is_refused(changed, changes, cause):
 
 
 def test_an_adapter_is_not_ignored(changed):
-    info = TargetInfo(folder := changed({}))
-    (folder / "adapter_config.json").write_text("{}")
+    ((folder := changed({})) / "adapter_config.json").write_text("{}")
     with pytest.raises(InputError, match="PEFT adapter"):
-        load_without_layers(info, torch.float32)
+        outer_modules(folder)
 
 
 def test_the_fingerprint_follows_the_three_modules_and_not_the_layers(changed):
