@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from dflash_reference import InputError, train
 from dflash_reference._base.errors import RunError, Terminated
 from dflash_reference._commands import cli
+from dflash_reference._commands.train import dry_run
 from dflash_reference._data.token_store import Sample
 from dflash_reference._regenerate import client
 from dflash_reference._target.info import TargetInfo
@@ -239,6 +240,12 @@ def test_a_target_with_several_streams_trains_only_on_the_datas_labels(served, m
         train(served(labels="target"))
     assert train(served(steps=1)).is_dir()
     assert "the served model is unchecked" in caplog.text
+
+
+def test_a_dry_run_counts_no_layers_and_sends_no_prompt(served, server):
+    host = dry_run(served(dry_run=True)).memory[torch.device("cpu")]
+    assert host["target's weights"] == 2 * 264 * 32 * 4
+    assert not server.prompts
 
 
 def test_a_run_moves_between_a_server_and_the_whole_target_only_if_told(live, served):
