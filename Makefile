@@ -25,7 +25,7 @@ test-peers:
 		aiohttp httpx loguru openai psutil pydantic-settings
 	$(VENV)-peers/bin/python -m pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	$(VENV)-peers/bin/python -c 'import speculators'  # or its tests would only be skipped
-	$(VENV)-peers/bin/python -m pytest tests/dflash/test_peers.py $(ARGS)
+	$(VENV)-peers/bin/python -m pytest tests/dflash/test_peers.py tests/dflash/test_peer_states.py $(ARGS)
 
 # One venv for each release, beside $(VENV). A failure does not stop the later ones.
 test-releases:

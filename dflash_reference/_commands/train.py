@@ -69,7 +69,8 @@ def train_on(open_sources: "OpenSources | None", config: TrainConfig, on_step: _
         if launch.is_leader:
             stack.enter_context(folder.claimed(config.resume))
         data, held_out = sources_of(config)
-        data.check()
+        if not config.has_stored_states:
+            data.check()
         processes = processes or _join(launch, stack)
 
         from .._training.run import TrainingRun

@@ -65,7 +65,7 @@ def stored_settings(config: TrainConfig) -> dict[str, Any]:
         annotation: Any = field.type
         if (value := getattr(config, field.name)) is None or field.name in _NOT_STORED:
             continue
-        if annotation | None == Paths | None or field.name in ("out", "init"):
+        if annotation | None == Paths | None or field.name in ("out", "init", "hidden_states"):
             paths = list(map(_absolute, as_paths(value)))
             value = paths if len(paths) > 1 else paths[0]
         settings[field.name] = plain(value)

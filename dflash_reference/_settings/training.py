@@ -34,6 +34,11 @@ class TrainConfig(DataSettings):
     data: Paths = setting(MISSING, "files, folders, globs or hub datasets")
     out: str | Path = setting(MISSING, "folder for the drafter, checkpoints and logs")
     init: str | Path | None = setting(None, "folder or hub name of a drafter to continue from")
+    hidden_states: str | Path | None = setting(
+        None,
+        "a vLLM server or speculators' offline files, in place of running the target",
+        metavar="URL|FOLDER",
+    )
     steps: int | None = setting(None, "optimizer steps; 0 exports an untrained drafter", minimum=0)
     epochs: int | None = _by_recipe("epochs", "passes over the data, in place of steps", minimum=1)
     seed: int = setting(0, "fixes the weights, the order of samples and the anchors", minimum=0)
@@ -150,6 +155,13 @@ class TrainConfig(DataSettings):
             raise InputError("--validate-every needs --validation-data or --validation-split")
         if self.taps is not None and len(set(self.taps)) < len(self.taps):
             raise InputError("--taps lists a layer twice")
+        if self.hidden_states and "cuda" in str(self.target_devices).lower():
+            raise InputError("with --hidden-states, target threads only read: give them the cpu")
+
+    @property
+    def has_stored_states(self) -> bool:
+        """Whether --hidden-states names a folder, and so --data a dataset of tokens."""
+        return self.hidden_states is not None and "://" not in str(self.hidden_states)
 
 
 def overruled_by(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,11 @@ def estimate(plan: Plan) -> Estimate:
 
 
 def _add_target(plan: Plan, memory: Mapping[torch.device, collections.Counter[str]]) -> None:
+    if plan.config.hidden_states:  # only the embedding and the head are loaded
+        matrices = 2 - getattr(plan.target.config, "tie_word_embeddings", False)
+        matrix = plan.drafter.vocab_size * plan.drafter.hidden_size * plan.drafter_dtype.itemsize
+        memory[_HOST]["target's weights"] += matrices * matrix
+        return
     size = weight_bytes(plan.target, plan.target_dtype)
     states = len(plan.drafter.target_layer_ids) + (plan.config.labels == "target")
     tokens = max(plan.target_tokens, plan.longest_sample)

@@ -31,6 +31,7 @@ class StepMeter:
         self._balance = Balance(plan.target_devices, plan.drafter_devices, own_batch)
         # A suggestion would count threads as devices.
         self._balance.can_trade &= not any(each.budgets for each in plan.placements.values())
+        self._balance.can_trade &= not plan.config.hidden_states  # the target runs elsewhere
         self._started = time.perf_counter()
         self.latest: StepMetrics | None = None
 

@@ -40,6 +40,8 @@ from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
+# For --hidden-states: the default threads, and the tokens that each asks for at once.
+_READERS, _READER_TOKENS = 4, 8192
 _BY_RECIPE = ("epochs", "learning_rate", "max_length", "anchors", "position_weights", "chunk_slots")
 
 
@@ -64,8 +66,9 @@ def choose_hardware(
     config: TrainConfig, target: TargetInfo, launch: Launch | None = None, is_resumed: bool = False
 ) -> Hardware:
     launch = launch or Launch()
+    targets = config.target_devices or (["cpu"] * _READERS if config.hidden_states else None)
     target_devices, drafter_devices = resolve_roles(
-        config.target_devices, config.drafter_devices, may_be_absent=config.dry_run
+        targets, config.drafter_devices, may_be_absent=config.dry_run
     )
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     given = {name: value for name in _BY_RECIPE if (value := getattr(config, name))}
@@ -182,9 +185,11 @@ class Plan(Hardware):
     def describe(self) -> str:
         drafter, size = self.drafter, self.launch.size
         processes = f" in each of {size} processes" if size > 1 else ""
+        where = f"in {dtype_name(self.target_dtype)}, on {', '.join(map(str, self.target_devices))}"
+        if self.config.hidden_states:
+            where = f"without its layers, and {len(self.target_devices)} threads that read states"
         return (
-            f"Target: {self.target.name} in {dtype_name(self.target_dtype)}, on "
-            f"{', '.join(map(str, self.target_devices))}; taps {list(drafter.target_layer_ids)}\n"
+            f"Target: {self.target.name} {where}; taps {list(drafter.target_layer_ids)}\n"
             f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
             f"{'compiled' if self.compile_layers else 'eager'} layers in "
             f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
@@ -242,6 +247,8 @@ def make_plan(
     # Launching a pass takes the GIL for the same time whatever its length, so many threads need
     # longer passes.
     target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
+    if config.hidden_states:
+        target_tokens = _READER_TOKENS
     target_tokens = min(target_tokens, own_batch * longest_sample)
     passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
