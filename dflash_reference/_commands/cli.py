@@ -1,7 +1,9 @@
 """The command line: parse, call one function, print."""
 
 import argparse
+import codecs
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -70,7 +72,16 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _print_any_text() -> None:
+    """Escape what the locale cannot encode. ASCII means that none is set, so UTF-8 is used."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = "utf-8" if codecs.lookup(stream.encoding).name == "ascii" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
 def main() -> NoReturn:
+    _print_any_text()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("dflash_reference")
