@@ -1,156 +1,281 @@
-"""The target's chat template and tokenizer, used so that each answer follows serving's prompt."""
+"""The target's chat template, used so that each answer follows serving's prompt."""
 
+import contextlib
+import copy
 import functools
+import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._base.errors import InputError, one_line
+from . import stored_tokens
+from .call_forms import other_forms
+from .channels import channels_of
 from .counts import BadRow
+from .encoder import Encoder
 from .files import NOT_TEXT, is_text
-from .messages import Message
-from .rows import REASONING_KEYS, Conversation
+from .messages import Message, own_turn, without_stored
+from .prompts import Prompt, render_prompts
+from .reasoning import (
+    CLOSE,
+    OPEN,
+    has_inline_reasoning,
+    is_empty,
+    reasoning_field,
+    reasoning_of,
+    without_reasoning,
+)
+from .rows import Conversation
 
 _log = logging.getLogger(__name__)
 
 CUT_OFF = {"finish_reason": "length"}  # marks an answer that the target did not end itself
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # families differ in what they call it
 _PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which no template writes
-_OPEN, _CLOSE = "<think>", "</think>"
-_QUOTED_TAG = re.compile(f"[ `'\"]{_CLOSE}")
+_THOUGHT_TAGS = {OPEN, CLOSE, "[THINK]", "[/THINK]"}
 _SHORTEST_CHAT = [{"role": "user", "content": "?"}]
 _HEADER_CHARACTERS = 12
 _MOST_TEXT_PROMPT_TOKENS = 512
 
 
 class Turn(NamedTuple):
-    prompt: str | None  # None for plain text, all of which is learned
+    kept: int  # characters of the previous turn's prompt, with which this one's starts
+    prompt: str  # the rest of it
     answer: str
-    changes: Sequence[str] = ()  # what the row has, and this lacks
+    changes: Sequence[str]  # what the row has, and this lacks
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
-        self.tokenizer, self.thinking = tokenizer, thinking
+    def __init__(
+        self, tokenizer: Any, thinking: bool | None = None, vocab_size: int | None = None
+    ) -> None:
+        """`vocab_size` is the number of the target's embedding rows."""
+        self.tokenizer, self.thinking, self._vocab_size = tokenizer, thinking, vocab_size
+        self._drops_reasoning = thinking is False
         self._template = str(tokenizer.chat_template or "")
-        self._switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
+        self._channels = channels_of(self._template)
+        self.encoder = Encoder(tokenizer, adds_special_tokens=not self._template)
+        self._other_modes: dict[bool | None, ChatFormat] = {}
         if not self._template:
             _log.warning(
                 "The target has no chat template, so each message is a plain line of text."
             )
-        if self._switches and "thinking" not in self._template:
+        if thinking is not None and "thinking" not in self._template:
             _log.warning("The chat template has no switch for thinking, so prompts stay the same.")
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """Encode what leads up to the last answer, or the first half of plain text."""
-        if conversation.text is not None:
-            (ids,) = self._encode([conversation.text], special=True)
-            ids = ids[: min((len(ids) + 1) // 2, _MOST_TEXT_PROMPT_TOKENS)]
-        else:
-            messages = list(map(self._as_served, conversation.prompt))
-            try:
-                text = self._render(messages, conversation.tools, to_answer=True)
-            except BadRow as error:
-                raise InputError(f"{conversation.source}: {error}") from None
-            (ids,) = self._encode([text], special=not self._template)
-        if not ids:
-            raise InputError(f"{conversation.source}: the prompt is empty")
+        try:
+            if conversation.text is not None:
+                (ids,) = self.encoder.plain_texts([conversation.text])
+                ids = ids[: min((len(ids) + 1) // 2, _MOST_TEXT_PROMPT_TOKENS)]
+            else:
+                messages = list(map(self._as_history, conversation.prompt))
+                (ids,) = self.encoder.prompts([self._render(messages, conversation.tools, True)])
+            if not ids:
+                raise BadRow("the prompt is empty")
+            self.check_ids(ids)
+        except BadRow as error:
+            raise InputError(f"{conversation.source}: {error}") from None
         return ids
 
-    def turns(self, conversation: Conversation) -> Iterator[Turn]:
-        """Yield each of the assistant's turns. This needs no generation markers in the template."""
-        if conversation.text is not None:
-            yield Turn(None, conversation.text)
-        messages, tools = list(map(self._as_served, conversation.messages)), conversation.tools
-        answers = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
-        checked = 0
-        for place in answers:
-            if _is_learned(message := messages[place]):
-                prompt = self._render(messages[:place], tools, to_answer=True)
-                answer = self._answer(prompt, messages[:place], message, tools)
-                if CUT_OFF.items() <= message.items():
-                    answer = self._without_ending(prompt, answer, message)
-                changes = list(_left_out(conversation.messages[place], answer))
-                changes += _left_out_of_prompt(messages[checked:place], prompt)
-                if tools and "tools" not in self._template:
-                    changes.append("the chat template does not write the list of tools")
-                if not checked and not all(_is_learned(messages[each]) for each in answers):
-                    changes.append("a turn that is empty, or has weight 0, is not learned")
-                checked = place
-                yield Turn(prompt, answer, changes)
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """Raise `BadRow` for a token that the tokenizer has, and the model lacks."""
+        if self._vocab_size and (highest := max(ids, default=0)) >= self._vocab_size:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            detail = f"{token!r} has id {highest}, and there are {self._vocab_size} rows"
+            raise BadRow("a token has no row in the target's embedding", detail)
 
-    def shared_start(self, earlier: str, earlier_ids: list[int], prompt: str) -> tuple[int, int]:
-        """Count the characters and tokens of an earlier prompt that need not be encoded again.
+    def as_answer(
+        self, history: Conversation, prompt_ids: list[int], ids: list[int], stop: int | None
+    ) -> Message:
+        """Turn generated ids into a message that keeps them. Without `stop`, they were cut off."""
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if stop is None:  # perhaps between the bytes of one character
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        answer = {"role": "assistant", "content": text}
+        parsed = self._parsed(answer)
+        if not is_empty(parsed) and is_text(json.dumps(parsed, ensure_ascii=False)):
+            answer = parsed
+        ids = ids if stop is None else [*ids, stop]
+        return stored_tokens.store(self._fingerprint, history, answer, prompt_ids, ids)
 
-        No token spans a special one, so they end where the earlier prompt's last turn does.
+    def stored(self, conversation: Conversation) -> stored_tokens.Stored:
+        """Return the turns whose token ids are stored, as far as those can be used."""
+        if not stored_tokens.has_stored(conversation):
+            return stored_tokens.Stored([], set(), [])
+        if self.thinking not in (None, conversation.thinking) and (
+            self._drops_reasoning or self._start != self._in_mode(conversation.thinking)._start
+        ):
+            problem = "an answer's token ids are of another thinking mode"
+            return stored_tokens.Stored([], set(), [problem])
+        return stored_tokens.load(self._fingerprint, conversation)
+
+    def turns(self, conversation: Conversation, known: Collection[int] = ()) -> Iterator[Turn]:
+        """Yield the assistant's turns, except those at `known` places among the messages.
+
+        This needs no generation markers in the template.
         """
-        stop, token = self._end_of_turn[0], self._end_of_turn_id
-        cut = earlier.rfind(stop) if stop else -1
-        is_shared = cut > 0 and prompt.startswith(earlier[: cut + len(stop)])
-        if not is_shared or earlier_ids.count(token) != earlier.count(stop):
-            return 0, 0
-        return cut, len(earlier_ids) - 1 - earlier_ids[::-1].index(token)
+        answers = {
+            place: answer
+            for place, message in enumerate(conversation.messages)
+            if place not in known and _is_learned(answer := own_turn(message))
+        }
+        if not answers:
+            return
+        chat, tools = self._mode_for(conversation, answers.values()), conversation.tools
+        messages, checked = list(map(chat._as_history, conversation.messages)), 0
+        render = functools.partial(chat._render, tools=tools, to_answer=True)
+        for place, prompt in zip(
+            answers, render_prompts(render, messages, list(answers)), strict=True
+        ):
+            text, changes = chat._learned(prompt, answers[place], conversation)
+            changes += _left_out_of_prompt(messages[checked:place], prompt.window_text)
+            if chat.thinking not in (self.thinking, conversation.thinking):
+                changes.append("an answer has reasoning, so the prompts are those of --thinking")
+            checked = place
+            yield Turn(prompt.kept, prompt.rest, text, changes)
 
-    def encode(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], list[int]]]:
-        """Encode each turn's prompt and answer. The tokenizer spreads a batch over the cores."""
-        chats = [(prompt, answer) for prompt, answer, _ in turns if prompt is not None]
-        special = not self._template  # a template writes its own special tokens
-        prompts = self._encode([prompt for prompt, _ in chats], special)
-        answers = self._encode([answer for _, answer in chats], special=False)
-        if self._marks_start_of_text:
-            heads = self._encode([prompt for prompt, _ in chats], False) if special else prompts
-            for place, whole in enumerate(self._encode(list(map("".join, chats)), special=False)):
-                if whole[: len(heads[place])] == heads[place]:
-                    answers[place] = whole[len(heads[place]) :]
-        pairs = zip(prompts, answers, strict=True)
-        texts = iter(self._encode([turn.answer for turn in turns if turn.prompt is None], True))
-        for turn in turns:
-            yield ((ids := next(texts))[:1], ids[1:]) if turn.prompt is None else next(pairs)
+    def changes(self, conversation: Conversation, known: Collection[int]) -> Iterator[str]:
+        """Name what is not learned as the row has it, apart from what each turn names."""
+        if conversation.tools and "tools" not in self._template:
+            yield "the chat template does not write the list of tools"
+        texts = [conversation.text or ""]
+        for place, message in enumerate(map(own_turn, conversation.messages)):
+            text = message["content"]
+            if message["role"] == "assistant":
+                if place in known:
+                    continue
+                if not _is_learned(message):
+                    yield "a turn that is empty, or has weight 0, is not learned"
+                if (text := self._without_stop(text)) != message["content"]:
+                    yield "an answer ends in an end-of-turn token, which is not doubled"
+                if self._channels and self._channels.is_raw(text):
+                    continue
+            texts += [text, reasoning_field(message)]
+            if "tool_calls" in message:
+                texts.append(str(message["tool_calls"]))
+        for token in self.encoder.special_tokens_in("\n".join(texts)):
+            if token not in _THOUGHT_TAGS:
+                yield f"the text spells a special token, and is encoded as that token: {token}"
+                return
 
-    def _as_served(self, message: Message) -> Message:
-        if message["role"] != "assistant" or not (reasoning := _reasoning(message)):
+    def _mode_for(self, conversation: Conversation, answers: Collection[Message]) -> "ChatFormat":
+        """Choose the thinking mode in which the answers were written, unless one is given."""
+        if conversation.thinking is not None and self.thinking in (None, conversation.thinking):
+            return self._in_mode(conversation.thinking)
+        if self.thinking is None and self._channels and self._channels.skips_thought(self._start):
+            thoughts = (reasoning_field(self._parsed(answer)).strip() for answer in answers)
+            return self._in_mode(True) if any(thoughts) else self
+        return self
+
+    def _in_mode(self, thinking: bool | None) -> "ChatFormat":
+        """Return the format of a row's own mode, in which all that the target wrote is learned."""
+        if thinking not in self._other_modes:
+            other = self._other_modes[thinking] = copy.copy(self)
+            other.thinking, other._drops_reasoning = thinking, False
+            vars(other).pop("_start", None)
+        return self._other_modes[thinking]
+
+    def _as_history(self, message: Message) -> Message:
+        if message["role"] != "assistant":
             return message
-        if self.thinking is False:
-            return _without_reasoning(message)
-        if _has_inline_reasoning(message["content"]):
+        message = self._in_fields(message, drops_reasoning=self.thinking is False)
+        return self._channels.for_template(message) if self._channels else message
+
+    def _in_fields(self, message: Message, drops_reasoning: bool) -> Message:
+        """Return an answer as a server would hand it to the template."""
+        content = self._without_stop(message["content"])
+        message = self._parsed(without_stored(message) | {"content": content})
+        if not (reasoning := reasoning_of(message)):
+            return message
+        if drops_reasoning:
+            return without_reasoning(message)
+        if has_inline_reasoning(message["content"]):
             return message
         return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
-    def _answer(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
+    def _parsed(self, message: Message) -> Message:
+        if self._channels and self._channels.is_raw(message["content"]):
+            return message | self._channels.parse(message["content"])
+        return message
+
+    def _without_stop(self, text: str) -> str:
+        """Remove end-of-turn tokens that a server left at the end: the template writes one."""
+        while stop := next(filter(text.rstrip().endswith, self._stops), None):
+            text = text.rstrip().removesuffix(stop)
+        return text
+
+    def _learned(self, prompt: Prompt, given: Message, row: Conversation) -> tuple[str, list[str]]:
+        """Return what the target would write after the prompt, and what that lacks."""
+        start, channels = prompt.window_text, self._channels
+        is_cut = CUT_OFF.items() <= given.items()
+        # Thinking may be off by the template's own default.
+        is_off = start.rstrip().endswith(CLOSE) or bool(channels and channels.skips_thought(start))
+        message = self._in_fields(given, drops_reasoning=self._drops_reasoning or is_off)
+        text = self._without_stop(given["content"])
+        is_raw = channels and channels.is_raw(text) and "tool_calls" not in given
+        given = self._parsed({**given, "content": text})
+        if channels and is_raw and reasoning_of(given) == reasoning_of(message):
+            stop = channels.call_stop if channels.ends_in_call(text) else self._end_of_turn[0]
+            return text + ("" if is_cut else stop or channels.final_stop), []
+        answer = self._in_channels(start, message, row.tools)
+        answer = answer or self._answer(start, prompt.window, message, row)
+        if is_cut:
+            answer = self._without_ending(start, answer, message)
+        return answer, list(_left_out(given, answer))
+
+    def _in_channels(self, prompt: str, message: Message, tools: Any) -> str | None:
+        """Write the channels that the template would drop or misplace, and render the rest."""
+        if not self._channels or has_inline_reasoning(message["content"]):
+            return None
+        rest = without_reasoning(message) | ({"content": ""} if "tool_calls" in message else {})
+        start = self._channels.turn_start(self._render(_SHORTEST_CHAT, tools, to_answer=True))
+        whole = self._render([*_SHORTEST_CHAT, rest], tools, to_answer=False)
+        if not whole.startswith(start):
+            return None
+        answer = self._channels.opening(prompt, message) + whole[len(start) :]
+        return answer.removesuffix(self._end_of_turn[1]).rstrip()
+
+    def _answer(
+        self, prompt: str, before: list[Message], message: Message, row: Conversation
+    ) -> str:
         """Return what the target would write after `prompt`, through the end of its turn."""
-        if prompt.rstrip().endswith(_CLOSE):  # thinking is off by the template's own default
-            message = _without_reasoning(message)
-        content = message["content"]
+        content, tools = message["content"], row.tools
         if not self._template:
             return str(content + (self.tokenizer.eos_token or ""))
-        is_open, is_inline = prompt.rstrip().endswith(_OPEN), _has_inline_reasoning(content)
-        if is_inline and _CLOSE not in content:  # it was cut off in mid-thought
-            return _reasoning(message) if is_open else str(content)
-        whole, reasoning = self._render([*before, message], tools, False), _reasoning(message)
+        is_open, is_inline = prompt.rstrip().endswith(OPEN), has_inline_reasoning(content)
+        if is_inline and CLOSE not in content:  # it was cut off in mid-thought
+            return reasoning_of(message) if is_open else str(content)
+        whole, reasoning = self._render([*before, message], tools, False), reasoning_of(message)
         is_prefix = whole.startswith(prompt)
-        answer = whole[len(prompt) :] if is_prefix else self._first_answer(prompt, message, tools)
+        answer = whole[len(prompt) :] if is_prefix else self._first_answer(prompt, message, row)
         if answer is None or (reasoning not in answer and (is_open or is_inline)):
             # The template writes a past turn otherwise than it starts a new one.
             marked = self._render([*before, {**message, "content": _PLACEHOLDER}], tools, False)
             _, found, ending = marked.partition(_PLACEHOLDER)
             if is_open and is_inline:
-                content = content.lstrip().removeprefix(_OPEN).lstrip()
+                content = content.lstrip().removeprefix(OPEN).lstrip()
             elif is_open:
-                content = f"{reasoning}\n{_CLOSE}\n\n{content}"
+                is_tight = row.is_regenerated and prompt.endswith(OPEN)  # as DeepSeek V3.1 writes
+                content = reasoning + (CLOSE if is_tight else f"\n{CLOSE}\n\n") + content
             if found:
                 answer = content + ending
             elif "tool_calls" in message:  # which some templates write in place of the content
                 answer = _after_shared_start(whole, prompt)
             else:
                 answer = content + (self.tokenizer.eos_token or "")
+        if row.is_regenerated and reasoning not in answer and not is_inline:
+            answer = _with_thought(answer, reasoning, self._template)
         return answer.removesuffix(self._end_of_turn[1]).rstrip()
 
     def _without_ending(self, prompt: str, answer: str, message: Message) -> str:
         """Trim a cut-off answer to what was written: it closes no thought or turn."""
-        content, reasoning = _without_reasoning(message)["content"].strip(), _reasoning(message)
-        if prompt.rstrip().endswith(_OPEN) and not reasoning and _CLOSE not in message["content"]:
+        content, reasoning = without_reasoning(message)["content"].strip(), reasoning_of(message)
+        if prompt.rstrip().endswith(OPEN) and not reasoning and CLOSE not in message["content"]:
             return str(message["content"])  # the thought that the prompt opened
         stop = self._end_of_turn[0] or self.tokenizer.eos_token or ""
         answer, last = answer.removesuffix(stop), content or reasoning
@@ -158,15 +283,26 @@ class ChatFormat:
             return answer
         return answer[: answer.rfind(last) + len(last)]
 
-    def _first_answer(self, prompt: str, message: Message, tools: Any) -> str | None:
+    def _first_answer(self, prompt: str, message: Message, row: Conversation) -> str | None:
         """Render the turn as if it were the first, for templates that rewrite earlier ones."""
         try:
-            start = self._render(_SHORTEST_CHAT, tools, to_answer=True)
-            whole = self._render([*_SHORTEST_CHAT, message], tools, to_answer=False)
+            start = self._render(_SHORTEST_CHAT, row.tools, to_answer=True)
+            whole = self._render([*_SHORTEST_CHAT, message], row.tools, to_answer=False)
         except BadRow:
             return None
-        fits = whole.startswith(start) and prompt.endswith(start[-_HEADER_CHARACTERS:])
+        header = start[-_HEADER_CHARACTERS:]
+        if row.is_regenerated or "tool_calls" in message:  # Mistral's header is shorter than that
+            header = header.rpartition(_SHORTEST_CHAT[0]["content"])[2]
+        fits = whole.startswith(start) and prompt.endswith(header)
         return whole[len(start) :] if fits else None
+
+    @functools.cached_property
+    def _start(self) -> str:
+        """The shortest prompt, which shows the thinking mode."""
+        try:
+            return self._render(_SHORTEST_CHAT, None, to_answer=True)
+        except BadRow:
+            return ""
 
     @functools.cached_property
     def _end_of_turn(self) -> tuple[str, str]:
@@ -176,28 +312,38 @@ class ChatFormat:
             ending = self._render(messages, None, to_answer=False).partition(_PLACEHOLDER)[2]
         except BadRow:
             return "", ""
-        added = self.tokenizer.added_tokens_decoder.values()
-        specials = {token.content for token in added if token.special and token.content in ending}
+        specials = {token for token in self.encoder.special_tokens if token in ending}
         likely = {s for s in specials if s == self.tokenizer.eos_token or f"{s}\n" in ending}
         stop = min(likely or specials, key=ending.index, default="")
         return stop, ending.partition(stop)[2] if stop else ""
 
     @functools.cached_property
-    def _end_of_turn_id(self) -> int:
-        return int(self.tokenizer.convert_tokens_to_ids(self._end_of_turn[0]) or 0)
+    def _stops(self) -> tuple[str, ...]:
+        """The tokens that end an answer, as text."""
+        others = [self._channels.final_stop, self._channels.call_stop] if self._channels else []
+        return tuple(filter(None, [self._end_of_turn[0], self.tokenizer.eos_token, *others]))
 
     @functools.cached_property
-    def _marks_start_of_text(self) -> bool:
-        """Whether each text gets a leading space (SentencePiece), which an answer must lack."""
-        first, second, both = self._encode(["\n", "a", "\na"], special=False)
-        return first + second != both
+    def _fingerprint(self) -> str:
+        text = json.dumps([self.tokenizer.get_vocab(), self._template], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _render(self, messages: list[Message], tools: Any, to_answer: bool) -> str:
         if not self._template:
             return "".join(message["content"] + "\n" for message in messages)
         try:
+            return self._apply_template(messages, tools, to_answer)
+        except BadRow:
+            for other in other_forms(messages):
+                with contextlib.suppress(BadRow):
+                    return self._apply_template(other, tools, to_answer)
+            raise
+
+    def _apply_template(self, messages: list[Message], tools: Any, to_answer: bool) -> str:
+        switches = {} if self.thinking is None else dict.fromkeys(THINKING_SWITCHES, self.thinking)
+        try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=to_answer, **self._switches
+                messages, tools, tokenize=False, add_generation_prompt=to_answer, **switches
             )
         except ImportError:
             raise
@@ -207,53 +353,33 @@ class ChatFormat:
             raise BadRow(NOT_TEXT)
         return text
 
-    def _encode(self, texts: list[str], special: bool) -> list[list[int]]:
-        if not texts:
-            return []
-        ids: list[list[int]] = self.tokenizer(
-            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
-        )["input_ids"]
-        return ids
-
 
 def _is_learned(message: Message) -> bool:
     """Whether a turn is trained on. OpenAI's format gives weight 0 to one that is only context."""
-    is_empty = not (message["content"].strip() or _reasoning(message) or "tool_calls" in message)
-    return message.get("weight") != 0 and not is_empty
+    return message["role"] == "assistant" and message.get("weight") != 0 and not is_empty(message)
 
 
-def _has_inline_reasoning(content: str) -> bool:
-    """Whether the text has a thought, which the prompt may have opened. Quoted tags are text."""
-    has_closing_tag = _CLOSE in content and not _QUOTED_TAG.search(content)
-    return has_closing_tag or content.lstrip().startswith(_OPEN)
-
-
-def _reasoning(message: Message) -> str:
-    if _has_inline_reasoning(message["content"]):
-        return str(message["content"]).partition(_CLOSE)[0].strip().removeprefix(_OPEN).strip()
-    fields = (message.get(key) for key in REASONING_KEYS)
-    return next((text.strip() for text in fields if text and isinstance(text, str)), "")
-
-
-def _without_reasoning(message: Message) -> Message:
-    kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    if _has_inline_reasoning(content := message["content"]):
-        kept["content"] = content.partition(_CLOSE)[2].lstrip()
-    return kept
+def _with_thought(answer: str, reasoning: str, template: str) -> str:
+    """Put back reasoning that the target wrote, in the tags that its template mentions."""
+    if answer.startswith(OPEN + CLOSE):
+        return OPEN + reasoning + answer.removeprefix(OPEN)
+    if "[THINK]" in template:
+        return f"[THINK]{reasoning}[/THINK]{answer}"
+    return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{answer}" if CLOSE in template else answer
 
 
 def _after_shared_start(whole: str, prompt: str) -> str:
     """Return `whole` from the end of the turn's header, which is what `prompt` ends with."""
-    header = re.sub(rf"({_OPEN}|{_CLOSE}|\s)*$", "", prompt[-200:])[-16:]
-    return whole.rpartition(header)[2]
+    header = re.sub(rf"({OPEN}|{CLOSE}|\s)*$", "", prompt[-200:])[-16:]
+    return whole.rpartition(header)[2] if header in whole else ""
 
 
 def _left_out(message: Message, answer: str) -> Iterator[str]:
-    if _reasoning(message) not in answer:
+    if reasoning_of(message) not in answer:
         yield "reasoning is left out, by --no-thinking or by the chat template"
     if any(call["function"]["name"] not in answer for call in message.get("tool_calls", ())):
         yield "the chat template does not write tool calls"
-    if _without_reasoning(message)["content"].strip() not in answer:
+    if without_reasoning(message)["content"].strip() not in answer:
         yield "the chat template rewrites or omits the text of an answer"
 
 

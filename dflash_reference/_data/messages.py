@@ -19,7 +19,21 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
 
+# Keys that `regenerate` adds to a message.
+TARGET_TURN = "target_turn"  # the target's own message, in place of one that stays as history
+TARGET_TOKENS = "target_tokens"
+
 Message = dict[str, Any]
+
+
+def own_turn(message: Message) -> Message:
+    """Return the message that is learned at this place of a chat."""
+    turn: Message = message.get(TARGET_TURN, message)
+    return turn
+
+
+def without_stored(message: Message) -> Message:
+    return {key: message[key] for key in message if key not in (TARGET_TURN, TARGET_TOKENS)}
 
 
 def parse_messages(value: object) -> list[Message]:
@@ -43,6 +57,10 @@ def _message(raw: object) -> Message:
     calls = message.pop("tool_calls", message.pop("function_call", None))
     if calls and (calls := as_list(calls, "tool_calls")):
         message["tool_calls"] = list(map(_tool_call, calls))
+    if TARGET_TURN in message:
+        message[TARGET_TURN] = _message(message[TARGET_TURN])
+        if not role == message[TARGET_TURN]["role"] == "assistant":
+            raise BadRow(f"{TARGET_TURN} must be an assistant's message inside another")
     _refuse_media(message, role, content)
     if role == "tool" and _is_structured_result(content):
         content = json.dumps(content, ensure_ascii=False, default=str)

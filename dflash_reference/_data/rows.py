@@ -17,9 +17,10 @@ _PROMPT_KEYS = ("question", "prompt", "instruction", "input")
 _ANSWER_KEYS = ("answer", "response", "completion", "output")
 _SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+THINKING_MODE = "thinking_mode"  # `regenerate` stores --thinking or --no-thinking there
 _USUAL_KEYS = (
     *(*_CHAT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, *TOOL_KEYS, *REASONING_KEYS),
-    *("text", "context", "history", "turns", "category"),
+    *("text", "context", "history", "turns", "category", THINKING_MODE),
 )
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*{\s*['"](role|content)['"]\s*:.*}\s*]""", re.DOTALL)
 
@@ -55,6 +56,8 @@ class Conversation:
     text: str | None = None  # plain text, in place of messages
     unused_columns: Sequence[str] = ()
     category: str | None = None  # of a benchmark's prompt
+    thinking: bool | None = None  # the mode in which the answers were written, if one was chosen
+    is_regenerated: bool = False  # so its reasoning is the target's own
 
     @classmethod
     def of_prompt(cls, prompt: str) -> "Conversation":
@@ -85,7 +88,7 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
     row = fold_keys(raw, "each row")
     if columns.response and not need_answers and columns.response.strip().lower() not in row:
         columns = dataclasses.replace(columns, response=None)
-    category = str(row["category"]) if _filled(row, ["category"]) else None
+    category = as_text(str(row["category"]), "category") if _filled(row, ["category"]) else None
     if columns.messages:
         key = _column(row, columns.messages)
         messages = (_turns if key == "turns" else parse_messages)(row.pop(key))
@@ -116,7 +119,9 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
         messages.insert(0, {"role": "system", "content": as_text(row.pop(keys[0]), keys[0])})
     keys = [key for key in TOOL_KEYS if _looks_like_json(row.get(key))]
     tools = as_list(row.pop(keys[0]), keys[0]) if keys else None
-    return Conversation(messages, source, tools or None, None, _unused(row), category)
+    thinking = row.pop(THINKING_MODE) if isinstance(row.get(THINKING_MODE), bool) else None
+    origin = thinking, isinstance(row.get("row"), int)
+    return Conversation(messages, source, tools or None, None, _unused(row), category, *origin)
 
 
 def _chat_column(row: dict[str, Any]) -> str | None:

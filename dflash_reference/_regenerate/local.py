@@ -74,15 +74,12 @@ class LocalEngine:
         return _Prompt(row, ids, room)
 
     def _answer_in_batches(self, prompts: list[_Prompt]) -> Iterator[Rewrite]:
-        size, decode = self._batch_size, self._target.info.tokenizer.decode
+        size, chat = self._batch_size, self._target.info.chat
         while batch := prompts[:size]:
             if (completions := self._complete(batch)) is not None:
-                for prompt, (ids, is_cut) in zip(batch, completions, strict=True):
-                    text = decode(ids, clean_up_tokenization_spaces=False)
-                    if is_cut:  # perhaps between the bytes of one character
-                        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-                    tokens = len(ids) + (not is_cut)
-                    prompt.row.answer({"role": "assistant", "content": text}, tokens, is_cut)
+                for (row, prompt_ids, _), (ids, stop) in zip(batch, completions, strict=True):
+                    answer = chat.as_answer(row.conversation, prompt_ids, ids, stop)
+                    row.answer(answer, len(ids) + (stop is not None), is_cut=stop is None)
             elif len(batch) > 1:
                 size = len(batch) // 2
                 _log.warning("Memory ran out, so trying %d prompt(s): lower --batch-size.", size)

@@ -3,11 +3,25 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 from .._base.errors import InputError, writing
 from .._base.files import atomic_file
+from .._data.rows import THINKING_MODE
 from .._data.sources import Source
 from .journal import Journal, as_line
+from .rewrite import Rewrite
+
+
+def output_row(row: Rewrite, thinking: bool | None) -> dict[str, Any]:
+    """Return a finished row as the output has it."""
+    conversation = row.conversation
+    fields: dict[str, Any] = {"text": conversation.text}
+    if conversation.text is None:
+        fields = {"messages": conversation.messages, "tools": conversation.tools or None}
+        fields[THINKING_MODE] = thinking
+    fields = {"row": row.row, **fields, "category": conversation.category}
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 class Output:

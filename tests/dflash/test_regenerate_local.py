@@ -38,9 +38,9 @@ def plain_greedy(target, prompt, count):
         for _ in range(count):
             token = int(target.model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax())
             if token in target.stop_tokens:
-                return Completion(ids[len(prompt) :], is_cut=False)
+                return Completion(ids[len(prompt) :], token)
             ids.append(token)
-    return Completion(ids[len(prompt) :], is_cut=True)
+    return Completion(ids[len(prompt) :], None)
 
 
 @pytest.fixture
@@ -62,7 +62,8 @@ def batches(monkeypatch):
     def answer(target, prompts, *_):
         tokenizer = target.info.tokenizer
         seen.append(list(map(tokenizer.decode, prompts)))
-        return [Completion(tokenizer.encode(str(len(ids))), is_cut=False) for ids in prompts]
+        stop = tokenizer.eos_token_id
+        return [Completion(tokenizer.encode(str(len(ids))), stop) for ids in prompts]
 
     monkeypatch.setattr(local, "complete", answer)
     return seen
@@ -80,7 +81,7 @@ def test_a_batch_equals_plain_greedy_whatever_the_generation_config(target_folde
     own.suppress_tokens, own.min_new_tokens = free[0].ids[:1], 6
     expected = [plain_greedy(target, prompt, 6) for prompt in PROMPTS]
     assert complete(target, PROMPTS, 6) == expected
-    assert {each.is_cut for each in expected} == {True, False}
+    assert {each.stop is None for each in expected} == {True, False}
     assert target.model.generation_config is own
 
 
@@ -138,7 +139,7 @@ def test_the_targets_positions_limit_each_answer(rewrite, monkeypatch):
     monkeypatch.setattr(
         local,
         "complete",
-        lambda *args: [Completion([70] * len(ids), cut) for ids, cut in complete(*args)],
+        lambda *args: [Completion([70] * len(ids), stop) for ids, stop in complete(*args)],
     )
     result = rewrite(["x" * 86, "short", "x" * 88], kind="gpt2")
     assert [row["row"] for row in read_rows(result.out)] == [1, 2]

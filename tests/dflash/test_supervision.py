@@ -1,21 +1,33 @@
 """Which tokens are learned, and what is said about the rest."""
 
+import collections
+import io
 import json
+import re
+import shutil
+from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
-from dflash_reference import InputError, train
+from dflash_reference import InputError, regenerate, train
+from dflash_reference._commands import cli
 from dflash_reference._commands.cli import run
+from dflash_reference._data import prompts
 from dflash_reference._data.chat import ChatFormat
 from dflash_reference._data.counts import Counts
+from dflash_reference._data.encoder import Encoder
 from dflash_reference._data.rows import Columns, parse_row
 from dflash_reference._data.tokenize import tokenize
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 
 from .runs import after_each_call
+from .templates import FAMILIES, tokenizer_for
 from .tiny import CHAT_TEMPLATE, make_tokenizer, write_rows
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
@@ -38,9 +50,24 @@ def conversation(turns, **row):
     return parse_row({"messages": messages, **row}, "row", Columns(), need_answers=True)
 
 
+def call(step):
+    function = {"name": "f", "arguments": {"step": step}}
+    calls = [{"id": f"c{step}", "type": "function", "function": function}]
+    return {"role": "assistant", "content": "", "reasoning": f"why {step}", "tool_calls": calls}
+
+
+def agent_trace(steps):
+    messages = [{"role": "user", "content": "go"}]
+    for step in range(steps):
+        result = {"role": "tool", "tool_call_id": f"c{step}", "content": f"result {step}"}
+        messages += [call(step), result]
+    messages.append({"role": "assistant", "content": "done", "reasoning": "all is known"})
+    return {"messages": messages, "tools": [{"name": "f"}]}
+
+
 def marked(row, template=CHAT_TEMPLATE, thinking=None, max_length=500, counts=None):
     """Each sample's text, and the supervised part of it."""
-    chat = ChatFormat(make_tokenizer(template), thinking)
+    chat = ChatFormat(tokenizer_for(template), thinking)
     samples = [each for _, each in tokenize([row], chat, max_length, counts or Counts())]
     decode = chat.tokenizer.decode
     return [(decode(s.ids.tolist()), decode(s.ids[s.supervised].tolist())) for s in samples]
@@ -140,13 +167,125 @@ def test_what_is_not_learned_of_a_used_row_is_counted():
         assert reason in "\n".join(counts.reasons())
 
 
-def test_earlier_turns_are_not_encoded_again_and_again(monkeypatch):
-    sizes = []
+def long_chat(rounds):
+    """Rounds with none, one and five calls, all with reasoning."""
+    turns = ["s be"]
+    for number in range(rounds):
+        trace = agent_trace((0, 0, 1, 5)[number % 4])["messages"]
+        turns += [f"u ask {number}", *trace[1:]]
+    return conversation(turns, tools=[{"name": "f"}])
+
+
+NO_SPECIAL_TOKENS = CHAT_TEMPLATE.replace("<start>", "### ").replace("<end>", "\n")
+NUMBERED = CHAT_TEMPLATE.replace(CONTENT, "{{ loop.index }}" + CONTENT)
+LONG = {**FAMILIES, "no special tokens": NO_SPECIAL_TOKENS, "none": None}
+
+
+@pytest.mark.parametrize("template", [*LONG.values(), NUMBERED], ids=[*LONG, "numbered"])
+def test_a_long_chat_gives_the_samples_of_rendering_and_encoding_each_prompt_whole(
+    template, monkeypatch
+):
+    monkeypatch.setattr(prompts, "_TURNS_WITHOUT_WINDOW", 2)
+    quick = marked(long_chat(10), template, max_length=10_000)
+    monkeypatch.setattr(prompts, "_TURNS_WITHOUT_WINDOW", 10_000)
+    monkeypatch.setattr("dflash_reference._data.tokenize._OVERLAP", 10_000)
+    assert quick == marked(long_chat(10), template, max_length=10_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "row_of"),
+    [
+        *((name, long_chat) for name in LONG),
+        ("qwen", lambda size: conversation(agent_trace(3 * size)["messages"])),
+    ],
+)
+def test_characters_rendered_and_encoded_are_linear_in_the_turns(name, row_of, monkeypatch):
+    rendered, encoded, render = [], [], ChatFormat._render
+
+    def count(*args, **options):
+        rendered.append(len(text := render(*args, **options)))
+        return text
+
+    monkeypatch.setattr(ChatFormat, "_render", count)
     after_each_call(
-        monkeypatch, ChatFormat, "encode", lambda _, turns: sizes.append(len(turns[0].prompt))
+        monkeypatch, Encoder, "_encode", lambda _, texts, *__, **___: encoded.extend(texts)
     )
-    marked(conversation(["u hi", "a yo"] * 20))
-    assert len(set(sizes[1:])) == 1
+    chat, totals = ChatFormat(tokenizer_for(LONG[name])), []
+    for size in (16, 48):
+        del rendered[:], encoded[:]
+        collections.deque(tokenize([row_of(size)], chat, 10**6, Counts()), 0)
+        totals.append(np.array([sum(rendered), sum(map(len, encoded))]))
+    assert all(totals[1] < 4 * totals[0])  # 9 times if each prompt were whole
+
+
+def test_tokens_that_depend_on_distant_text_are_those_of_the_whole_prompt():
+    """Pairs are merged from the start of a run, so a cut in it shifts all that follow."""
+    backend = Tokenizer(models.BPE({"a": 0, "\n": 1, "aa": 2, "b": 3}, [("a", "a")]))
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    for length in (400, 401):
+        row = conversation(["u " + "a" * length, "a aaabb", "u aaa", "a bb"])
+        *_, (_, sample) = tokenize([row], ChatFormat(tokenizer), 500, Counts())
+        assert sample.ids.tolist() == tokenizer.encode("a" * length + "aaabbaaabb")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        conversation(["u what is <start>?", "a a token"]),
+        conversation(["u hi", "a it is <start>, see"]),
+        parse_row({"text": "one<start>two"}, "row", Columns(), need_answers=True),
+    ],
+)
+def test_a_special_token_in_the_text_is_counted_and_named(row):
+    marked(row, counts=(counts := Counts()))
+    (reason,) = counts.reasons()
+    assert re.fullmatch(r"1 changed: .*special token.*<start> \(first: row\)", reason)
+
+
+def test_an_end_of_turn_token_in_an_answer_is_not_doubled():
+    row, counts = conversation(["u hi", "a yo<end>\n", "u and", "a bye<end><end>"]), Counts()
+    assert marked(row, counts=counts) == marked(conversation(["u hi", "a yo", "u and", "a bye"]))
+    assert counts.reasons() == [
+        "1 changed: an answer ends in an end-of-turn token, which is not doubled (first: row)"
+    ]
+
+
+def test_a_token_without_an_embedding_row_is_named_or_skipped(
+    target_folder, configure, tmp_path, capsys
+):
+    folder, tokenizer = shutil.copytree(target_folder(), tmp_path / "target"), make_tokenizer()
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(7)])
+    tokenizer.save_pretrained(folder)
+    rows = [{"prompt": f"<spare{number}>", "response": "yo"} for number in (5, 6)]
+    data = write_rows(tmp_path / "spare.jsonl", rows)
+    command = ["data", "--target", str(folder), "--data", str(data)]
+    named = r"spare.jsonl, line 2: a token has no row.*<spare6>.*--skip-malformed"
+    assert run(command) == 2
+    assert re.search(named, capsys.readouterr().err)
+    with pytest.raises(InputError, match=named):
+        train(configure(target=folder, data=data))
+    assert run([*command, "--skip-malformed"]) == 0
+    assert "1 used, 0 cut, 1 skipped" in capsys.readouterr().out
+    result = regenerate(folder, data, tmp_path / "out.jsonl", max_new_tokens=3, device="cpu")
+    assert re.search("1 refused: a token has no row.*line 2", str(result))
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("ascii", "⟦é词"), ("cp1252", r"\u27e6é\u8bcd")])
+def test_commands_print_any_text_in_any_locale(
+    target_folder, tmp_path, monkeypatch, encoding, shown
+):
+    data = write_rows(tmp_path / "in.jsonl", [{"prompt": "hi", "response": "é词"}])
+    monkeypatch.setattr("sys.argv", ["", "data", f"--target={target_folder()}", f"--data={data}"])
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding))
+    monkeypatch.setattr("sys.stderr", io.StringIO())
+    monkeypatch.setattr(cli, "logging", mock.Mock())
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    monkeypatch.setattr("os._exit", pytest.fail)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    out.seek(0)
+    assert shown in out.read()
 
 
 def test_plain_text_is_learned_whole():
