@@ -103,6 +103,19 @@ class ChatFormat:
         ids = ids if stop is None else [*ids, stop]
         return stored_tokens.store(self._fingerprint, history, answer, prompt_ids, ids)
 
+    def stop_after(self, text: str) -> str:
+        """Return the token with which the target ends this answer, for a server that omits it."""
+        if self._channels and self._channels.ends_in_call(text):
+            return self._channels.call_stop
+        usual = self._channels.final_stop if self._channels else self.tokenizer.eos_token
+        return self._end_of_turn[0] or usual or ""
+
+    @property
+    def end_of_turn_token(self) -> int | None:
+        """The special token with which the template ends an answer."""
+        stop = self._end_of_turn[0]
+        return int(self.tokenizer.convert_tokens_to_ids(stop)) if stop else None
+
     def stored(self, conversation: Conversation) -> stored_tokens.Stored:
         """Return the turns whose token ids are stored, as far as those can be used."""
         if not stored_tokens.has_stored(conversation):
@@ -220,8 +233,7 @@ class ChatFormat:
         is_raw = channels and channels.is_raw(text) and "tool_calls" not in given
         given = self._parsed({**given, "content": text})
         if channels and is_raw and reasoning_of(given) == reasoning_of(message):
-            stop = channels.call_stop if channels.ends_in_call(text) else self._end_of_turn[0]
-            return text + ("" if is_cut else stop or channels.final_stop), []
+            return text + ("" if is_cut else self.stop_after(text)), []
         answer = self._in_channels(start, message, row.tools)
         answer = answer or self._answer(start, prompt.window, message, row)
         if is_cut:

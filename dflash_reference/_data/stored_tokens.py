@@ -66,7 +66,8 @@ def has_stored(conversation: Conversation) -> bool:
 
 def load(chat_format: str, conversation: Conversation) -> Stored:
     """Return the stored steps that still fit the row's text and the target."""
-    stored, passed_over = Stored([], set(), []), []
+    stored = Stored([], set(), [])
+    passed_over: list[dict[str, Any]] = []
     for place, record, check in _records(conversation.messages, conversation.tools):
         if record.get("version") != VERSION:
             stored.problems.append("a newer release stored an answer's token ids")

@@ -15,6 +15,7 @@ from dflash_reference._data.sources import Source
 from dflash_reference._decoding.generation import Completion, complete
 from dflash_reference._decoding.sampler import Sampler
 from dflash_reference._regenerate import local
+from dflash_reference._target import placement
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._target.placement import Placement
@@ -160,7 +161,7 @@ def test_other_weights_under_the_same_name_are_refused(rewrite, target_folder, t
 def test_another_devices_default_dtype_is_named_and_can_be_overruled(rewrite, monkeypatch, caplog):
     prompts = list("abcd")
     with monkeypatch.context() as patch:
-        patch.setattr(local, "resolve_dtype", lambda *_: torch.bfloat16)  # as on a GPU
+        patch.setattr(placement, "resolve_dtype", lambda *_: torch.bfloat16)  # as on a GPU
         rewrite(prompts, limit=1)
         rewrite(prompts, limit=2)
     assert rewrite(prompts, limit=3, dtype="bfloat16").new_rows == 1

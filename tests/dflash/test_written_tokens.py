@@ -18,6 +18,7 @@ from dflash_reference._decoding.generation import Completion
 from dflash_reference._regenerate import local
 
 from .chat_server import ChatServer, completion, error, read_rows
+from .engine_servers import LlamaServer, Vllm
 from .templates import DEEPSEEK, FAMILIES, GEMMA, HARMONY, LLAMA, MISTRAL, QWEN, tokenizer_for
 from .test_supervision import agent_trace, call, conversation, marked
 from .tiny import TARGETS, write_rows
@@ -201,6 +202,40 @@ def test_the_output_can_be_regenerated_again(job):
     job.run(row)
     assert len(job.seen) == 3
     assert job.learned() == job.seen
+
+
+class WithIds(Vllm):
+    """Returns the ids too, and ends in half a character."""
+
+    def generate(self, request, ids):
+        response = super().generate(request, ids)
+        if request.get("return_token_ids"):
+            written = self.tokenizer.encode(self.answer + "é")[:-1]
+            response.body["choices"][0]["token_ids"] = [*written, self.tokenizer.eos_token_id]
+        return response
+
+
+class WithSpecialTokens(LlamaServer):
+    def hides(self, request):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "text", "ending"),
+    [
+        (WithIds, "llama", " yo \n", "\N{REPLACEMENT CHARACTER}<end>"),
+        (WithSpecialTokens, "qwen", "yo \n", "<end>"),
+        (WithSpecialTokens, "harmony", ANALYSIS + RAW_CALL, "<|call|>"),
+    ],
+)
+def test_what_a_server_writes_after_token_ids_is_learned(job, engine, family, text, ending):
+    data = write_rows(job.folder / "in.jsonl", [agent_trace(1)])
+    with engine(job.use(family).tokenizer) as server:
+        server.answer = text
+        regenerate(job.folder / "target", data, job.out, server=server.url)
+    turns = [tuple(map(job.tokenizer.decode, each)) for each in job.learned()]
+    assert turns == [(prompt, text + ending) for prompt in server.prompts]
+    assert len(turns) == 2
 
 
 def test_a_server_answers_each_turn_of_a_trace_on_its_recorded_history(tmp_path):
