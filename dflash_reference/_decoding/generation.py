@@ -53,7 +53,7 @@ def through_stop(tokens: Sequence[int], stop_tokens: Collection[int]) -> list[in
 
 class Completion(NamedTuple):
     ids: list[int]  # without the stop token
-    is_cut: bool  # the limit came before a stop token
+    stop: int | None  # None if the limit came first
 
 
 def complete(
@@ -93,6 +93,6 @@ def complete(
         model.generation_config = own_config
     rows = [through_stop(row, stop_tokens) for row in output[:, width:].tolist()]
     return [
-        Completion(row[:-1], False) if row[-1] in stop_tokens else Completion(row, True)
+        Completion(row[:-1], row[-1]) if row[-1] in stop_tokens else Completion(row, None)
         for row in rows
     ]

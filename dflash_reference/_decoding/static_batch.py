@@ -46,10 +46,10 @@ def write_answers(
         if batcher:
             written = batcher.answer(own, new_tokens)
         else:
-            completions, stop = complete(target, own, new_tokens), sorted(target.stop_tokens)[:1]
+            completions = complete(target, own, new_tokens)
             written = [
-                AnswerWithStates(prompt, ids if is_cut else ids + stop, is_cut, None)
-                for prompt, (ids, is_cut) in zip(own, completions, strict=True)
+                AnswerWithStates(prompt, ids if stop is None else [*ids, stop], stop is None, None)
+                for prompt, (ids, stop) in zip(own, completions, strict=True)
             ]
         answers.update(zip(batch, written, strict=True))
     on_progress(len(answers), len(prompts))

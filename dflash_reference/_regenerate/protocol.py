@@ -26,6 +26,8 @@ class Reply(NamedTuple):
     has_reason: bool  # whether it came with a finish_reason
     prompt_tokens: int | None
     server: str | None  # "vLLM" or "SGLang", if it shows
+    ids: list[int] | None = None  # of the answer, if the server gave them
+    prompt_ids: list[int] | None = None  # if the prompt was sent as ids
 
 
 def request_fields(config: RegenerateConfig) -> dict[str, Any]:
@@ -77,7 +79,10 @@ def parse_reply(body: bytes, max_tokens: int | None) -> Reply:
     tokens, prompt_tokens = (count if type(count) is int else None for count in counts)
     is_cut = end in _CUTS if end else (tokens or 0) >= (max_tokens or math.inf)
     server = next((name for key, name in _SERVERS.items() if key in choice), None)
-    return Reply(message, tokens, is_cut, end == _FILTERED, bool(end), prompt_tokens, server)
+    ids = choice.get("token_ids")
+    if not (isinstance(ids, list) and all(type(each) is int and 0 <= each < 2**31 for each in ids)):
+        ids = None
+    return Reply(message, tokens, is_cut, end == _FILTERED, bool(end), prompt_tokens, server, ids)
 
 
 def _answer_in(raw: dict[str, Any]) -> Message:

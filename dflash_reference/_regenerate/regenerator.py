@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from .._base.errors import InputError, writing
 from .._base.files import locked_folder
@@ -19,7 +19,7 @@ from .._data.rows import Conversation
 from .._data.sources import Source, open_source
 from .._settings.regenerate import RegenerateConfig
 from .journal import DEFAULT_DTYPE, Entry, Journal, as_line, cannot_resume
-from .output import Output
+from .output import Output, output_row
 from .rewrite import Rewrite
 from .summary import Regeneration, RowTally
 
@@ -36,8 +36,9 @@ class PendingRows:
 
     def __iter__(self) -> Iterator[Rewrite]:
         self._file.seek(0)
-        for row, digest, place, messages, tools, text in map(json.loads, self._file):
-            yield Rewrite(row, digest, Conversation(messages, json.loads(place), tools, text))
+        for row, digest, place, category, messages, tools, text in map(json.loads, self._file):
+            conversation = Conversation(messages, json.loads(place), tools, text, category=category)
+            yield Rewrite(row, digest, conversation)
 
     def fill(self, source: Source, limit: int | None, journal: Journal, tally: RowTally) -> None:
         counts, last, taken = tally.counts, 0, 0
@@ -49,12 +50,13 @@ class PendingRows:
                 counts.refuse(BadRow(NOT_TEXT), place)
                 continue
             _check_unanswered(journal, range(last + 1, row))
-            counts.add_unused(conversation.unused_columns)
+            counts.add_unused([name for name in conversation.unused_columns if name != "category"])
             last, digest = row, hashlib.sha256(text.encode()).hexdigest()[:16]
             if (entry := journal.find(row)) is None:
                 self.has_prompts |= not Rewrite(row, digest, conversation).is_done
                 # Twice JSON, as a file's name need not be UTF-8.
-                self._file.write(as_line([row, digest, json.dumps(place), *content]))
+                line = as_line([row, digest, json.dumps(place), conversation.category, *content])
+                self._file.write(line)
             elif entry.digest == digest:
                 tally.add(entry, place)
             else:
@@ -155,7 +157,8 @@ class Regenerator:
 
     def _settle(self, row: Rewrite, journal: Journal) -> None:
         """Count a row, and journal it if answered. Asking again for the others costs little."""
-        tally, place, output = self._tally, row.conversation.source, _output_of(row)
+        tally, place = self._tally, row.conversation.source
+        output = output_row(row, self._config.thinking)
         tally.add_tokens(row.tokens)
         if row.failure:
             tally.fail(row.failure, place)
@@ -167,11 +170,3 @@ class Regenerator:
             tally.new_rows += row.answers > 0
         if self._config.on_row:
             self._config.on_row(tally.settled, tally.counts.read)
-
-
-def _output_of(row: Rewrite) -> dict[str, Any]:
-    conversation = row.conversation
-    if conversation.text is not None:
-        return {"row": row.row, "text": conversation.text}
-    tools = {"tools": conversation.tools} if conversation.tools else {}
-    return {"row": row.row, "messages": conversation.messages, **tools}

@@ -5,13 +5,14 @@ import itertools
 import logging
 import os
 import queue
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 
 import anyio
 from anyio.from_thread import start_blocking_portal
 
 from .._base.errors import InputError, RunError
+from .._data.messages import Message
 from .._data.rows import Conversation
 from .._settings.regenerate import CONCURRENCY, RegenerateConfig
 from .chat_endpoint import ChatEndpoint
@@ -39,6 +40,7 @@ class ServedEngine:
         self._chat = ChatEndpoint(self._client, config.thinking)
         self._portal.call(self._agree_on_fields)
         self._ask, self._stops = self._chat.ask, set[str]()
+        self._with_ids: Callable[[Conversation, Reply], Message] | None = None
         try:
             self._use_token_ids()
         except (InputError, RunError, Refused, Unanswered) as error:
@@ -95,7 +97,7 @@ class ServedEngine:
         endpoint = TokenEndpoint(self._client, target)
         self._stops = endpoint.stops
         self._portal.call(endpoint.check, self._fields)
-        self._ask = endpoint.ask
+        self._ask, self._with_ids = endpoint.ask, endpoint.with_ids
 
     async def _rewrite(self, row: Rewrite) -> Rewrite:
         while not row.is_done:
@@ -125,6 +127,10 @@ class ServedEngine:
             message, is_cut = {**message, "content": text.removesuffix(stop)}, False
             if _ENDS_IN_STOP not in row.changes:
                 row.changes.append(_ENDS_IN_STOP)
+        if self._with_ids:
+            message = self._with_ids(
+                row.conversation, reply._replace(message=message, is_cut=is_cut)
+            )
         row.answer(message, reply.tokens, is_cut)
 
     async def _check_server(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import transformers
 
+from .._data.messages import Message
 from .._data.rows import Conversation
 from .._target.info import TargetInfo
 from .client import Client, Refused
@@ -29,6 +30,7 @@ class TokenEndpoint:
         added = target.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special}
         self._verbatim = {
+            "return_token_ids": True,
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
             "preserved_tokens": sorted(specials - self.stops),  # the same, for llama-server
@@ -48,6 +50,20 @@ class TokenEndpoint:
         # An empty answer marks where the prompt ends, even if the turn before is an answer too.
         messages = [*conversation.messages, {"role": "assistant", "content": ""}]
         ids = self._target.chat.prompt_ids(dataclasses.replace(conversation, messages=messages))
+        return (await self._complete(ids, fields))._replace(prompt_ids=ids)
+
+    def with_ids(self, conversation: Conversation, reply: Reply) -> Message:
+        """Return the answer with its token ids: the server's, or else those of its text."""
+        chat, tokenizer, prompt = self._target.chat, self._target.tokenizer, reply.prompt_ids or []
+        text, stop = reply.message["content"], None
+        ids = reply.ids or chat.encoder.answers([tokenizer.decode(prompt[-8:])], [text])[0]
+        if ids and tokenizer.convert_ids_to_tokens(ids[-1]) in self.stops:
+            *ids, stop = ids
+        elif not reply.is_cut and (token := chat.stop_after(text)):
+            stop = tokenizer.convert_tokens_to_ids(token)
+        return chat.as_answer(conversation, prompt, ids, stop)
+
+    async def _complete(self, ids: list[int], fields: dict[str, Any]) -> Reply:
         request: dict[str, Any] = fields | self._verbatim | {"prompt": ids}
         try:
             return await self._client.ask(request)

@@ -74,7 +74,8 @@ class TargetInfo:
         if self.adapter and self.adapter.vocab_size:
             self.config.vocab_size = self.adapter.vocab_size
         self.quantization: dict[str, Any] = self.stored_config.get("quantization_config") or {}
-        self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
+        self.tokenizer = tokenizer
+        self.chat = ChatFormat(tokenizer, thinking, self.config.vocab_size)
 
     @property
     def position_limit(self) -> int | None:

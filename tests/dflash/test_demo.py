@@ -46,8 +46,8 @@ def test_answers_and_their_states_are_those_of_single_prompts(
     written = write_answers(target, prompts, 6, TAPS, lambda *_: None)
     assert {answer.is_cut for answer in written} == {False, True}
     for prompt, answer in zip(prompts, written, strict=True):
-        ((ids, is_cut),) = complete(target, [prompt], 6)
-        assert answer[:3] == (prompt, ids if is_cut else [*ids, stop], is_cut)
+        ((ids, last),) = complete(target, [prompt], 6)
+        assert answer[:3] == (prompt, ids if last is None else [*ids, stop], last is None)
         assert (answer.states is None) == (kind == "mistral_sliding")
         expected = target.hidden_states(torch.tensor(prompt + answer.ids), TAPS)
         for (found,), wanted in zip(answer.states or (), expected, strict=False):

@@ -112,20 +112,19 @@ def test_each_turn_is_rewritten_on_the_rewritten_history(job):
     assert all(words in str(result) for words in ("tokens/s", "1 copied: plain text", "['id']"))
 
 
-def test_calls_with_results_stay_as_context_and_a_new_call_ends_the_chat(job):
+def test_a_new_call_ends_a_chat_that_has_no_results(job):
     call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"x": 1}}]}
-    write_rows(
-        job.data, [chat("u a", call, "t two", "a old", "u b", call, "u c", tools=[{"name": "add"}])]
-    )
+    tools = [{"name": "add"}]
+    write_rows(job.data, [chat("u a", call, "t two", tools=tools), chat("u b", call, "u c")])
     new_call = {"id": "i", "type": "function", "function": {"name": "add", "arguments": '{"x": 2}'}}
     job.server.script(b=[completion(None, "tool_calls", tool_calls=[new_call])])
-    result = job.run()
+    result = job.run(concurrency=1)
 
-    assert contents(job.out) == [["a", "", "two", "re two", "b", ""]]
-    messages = read_rows(job.out)[0]["messages"]
-    assert [message.get("weight") for message in messages[1::2]] == [0, None, None]
-    assert messages[-1]["tool_calls"][0]["function"]["arguments"] == {"x": 2}
-    request = job.server.requests[1]
+    assert contents(job.out) == [["a", "", "two", "re two"], ["b", ""]]
+    trace, ended = (row["messages"] for row in read_rows(job.out))
+    assert (trace[1]["weight"], trace[1]["target_turn"]["content"]) == (0, "re a")
+    assert ended[-1]["tool_calls"][0]["function"]["arguments"] == {"x": 2}
+    request = job.server.requests[2]
     (sent,) = request["messages"][1]["tool_calls"]
     assert sent["function"]["arguments"] == '{"x": 1}'
     assert request["messages"][2]["tool_call_id"] == sent["id"]
