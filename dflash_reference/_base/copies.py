@@ -55,7 +55,7 @@ def _arrives(source: torch.device, destination: torch.device) -> bool:
 @contextlib.contextmanager
 def safe_copies() -> Iterator[None]:
     """Route this thread's copies over corrupt pairs through the host. With none, it is free."""
-    with _ThroughHost() if _corrupt else contextlib.nullcontext():
+    with _ThroughHost() if _corrupt else contextlib.nullcontext():  # type: ignore[no-untyped-call]
         yield
 
 

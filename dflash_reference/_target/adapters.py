@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from torch import nn
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 # Weights of other modalities, and the second copies that peft saves of a grown embedding.
 _UNUSED = re.compile(r"vis(ion|ual)|audio|multi_?modal|projector|\.modules_to_save\.weight")

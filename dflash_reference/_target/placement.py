@@ -45,7 +45,7 @@ class Placement:
         merges = info.adapter and not info.quantization
         where: dict[str, Any] = {"device_map": {"": self.device}}
         if self.budgets:
-            check_copies(itertools.product(self.budgets, repeat=2))
+            check_copies(itertools.product(self.budgets, self.budgets))
             where = {} if merges else {"device_map": "auto", "max_memory": limits}
         model = info.load_model(dtype=self.dtype, **where)
         if info.adapter:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ def learning_rate_at(
 
 def _adamw(weights: Collection[Tensor], weight_decay: float) -> torch.optim.AdamW:
     """Decay only the matrices: a norm's weight belongs near 1, not 0."""
-    matrices = {"params": [each for each in weights if each.dim() > 1]}
+    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() > 1]}
     others = {"params": [each for each in weights if each.dim() <= 1], "weight_decay": 0.0}
     return torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
 

@@ -262,7 +262,7 @@ def make_plan(
 
     weighting = "decay" if config.loss_decay else recipe.position_weights
     return Plan(
-        **vars(hardware) | {"target_devices": target_devices},
+        **vars(dataclasses.replace(hardware, target_devices=target_devices)),
         placements={placement.device: placement for placement in placements},
         config=config,
         target=target,

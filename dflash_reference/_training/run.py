@@ -138,7 +138,7 @@ class TrainingRun:
         if self._stored:
             return self._stored.load(self.plan)
         if self._config.hidden_states:
-            from .served_states import ServedStates  # only here, as it needs fcntl
+            from .served_states import ServedStates
 
             return ServedStates(self.plan)
         return LoadedTarget(self.plan, self._open_sources)
