@@ -14,7 +14,7 @@ from .memory import DrafterMemory, pass_bytes
 from .plan import Plan
 
 # What a process holds before any weight, once the compiler and its libraries are loaded.
-_PROCESS_BYTES = {"cpu": int(0.35 * GIB), "cuda": int(2.5 * GIB)}
+_PROCESS_BYTES = {"cpu": int(0.35 * GIB), "cuda": int(1.55 * GIB)}
 _METRICS_BYTES = 900  # for each step, with TensorBoard's
 _HOST = torch.device("cpu")
 
@@ -83,6 +83,11 @@ def estimate(plan: Plan) -> Estimate:
 
 
 def _add_target(plan: Plan, memory: Mapping[torch.device, collections.Counter[str]]) -> None:
+    if plan.config.hidden_states:  # only the embedding and the head are loaded
+        matrices = 2 - getattr(plan.target.config, "tie_word_embeddings", False)
+        matrix = plan.drafter.vocab_size * plan.drafter.hidden_size * plan.drafter_dtype.itemsize
+        memory[_HOST]["target's weights"] += matrices * matrix
+        return
     size = weight_bytes(plan.target, plan.target_dtype)
     states = len(plan.drafter.target_layer_ids) + (plan.config.labels == "target")
     tokens = max(plan.target_tokens, plan.longest_sample)

@@ -17,20 +17,23 @@ from .._concurrency.processes import PeerLost, Processes
 from .._concurrency.signals import Signals
 from .._concurrency.watchdog import Stalled, Watchdog
 from .._data.sources import Source
+from .._formats.engines import log_engines
 from .._formats.saving import save_drafter
 from .._settings.config_file import write_config_file
 from .._settings.training import TrainConfig
-from .._target.fingerprint import fingerprint_files, fingerprint_weights
+from .._target.fingerprint import fingerprint_files
 from .._target.info import TargetInfo
 from . import resume
 from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
 from .dashboards import check_wandb, uses_tensorboard
 from .folder import RunFolder
 from .logs import Logs
-from .pipeline import Pipeline, load_targets
+from .pipeline import Pipeline
 from .plan import Plan, choose_hardware, make_plan
+from .providers import LoadedTarget, Provider
 from .remedies import remedy_for
 from .sources import OpenSources
+from .stored_states import StoredStates
 from .tokens import tokenize_to_store
 from .validation import Validator, training_prompts, validation_prompts
 from .warm_start import origin_of
@@ -55,10 +58,11 @@ class TrainingRun:
         self, data: Source, held_out: Source | None, on_step: Callable[[StepMetrics], None] | None
     ) -> None:
         try:
-            self._set_up(self.make_plan(data, held_out))
-            if self._is_leader:
-                self._open_folder()
-            self._train(on_step)
+            with contextlib.ExitStack() as stack:
+                self._set_up(self.make_plan(data, held_out), stack)
+                if self._is_leader:
+                    self._open_folder()
+                self._train(on_step)
         except BaseException as error:
             self._explain(error)
             raise
@@ -86,7 +90,11 @@ class TrainingRun:
         if origin.shape:
             info.check_fits(origin.shape)
         hardware = choose_hardware(config, info, processes.launch, is_resumed=step > 0)
-        samples = tokenize_to_store(data, info, hardware.max_length, scratch)
+        self._stored = stored = StoredStates(config) if config.has_stored_states else None
+        if stored:
+            samples = stored.read_samples(info.config.vocab_size, hardware.max_length, scratch)
+        else:
+            samples = tokenize_to_store(data, info, hardware.max_length, scratch)
         self.plan = plan = make_plan(config, info, hardware, samples, step, origin.shape)
         self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
         rows = resume.fingerprint_data(samples.counts)
@@ -94,18 +102,19 @@ class TrainingRun:
             resume.check_inputs(record, config, rows)
         self.held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
+        log_engines(plan.drafter, info)
         self._record, self._first_weights, self._inputs = record, origin.weights, inputs | rows
         return plan
 
-    def _set_up(self, plan: Plan) -> None:
+    def _set_up(self, plan: Plan, stack: contextlib.ExitStack) -> None:
         """Load the target and the checkpoint, still without changing the folder."""
         config, processes, record = plan.config, self._processes, self._record
         if plan.buckets.static:  # then at least flex_attention is compiled
             require_patches(on_gpu=plan.drafter_on_gpu, cuda_graphs=config.cuda_graphs)
         check_copies(plan.device_pairs())
-        targets = load_targets(plan)
-        self._target = targets[plan.target_devices[0]]
-        weights = fingerprint_weights(self._target)
+        self._provider = provider = self._load_provider()
+        stack.enter_context(provider.opened())
+        weights = provider.fingerprint
         if record:
             resume.check_inputs(record, config, weights)
         inputs, settings = self._inputs | weights, resume.lasting_settings(self._resolved)
@@ -117,7 +126,7 @@ class TrainingRun:
 
         processes.use_nccl(plan.drafter_devices[0], has_own_gpus())
         state = self._load_state() if record else None
-        sources, frozen = self._open_sources(plan, targets), self._target.embed_and_head
+        sources, frozen = provider.sources(), provider.embed_and_head
         self._pipeline = Pipeline(plan, sources, frozen, state, processes, self._first_weights)
         self._first_weights = None  # which frees their memory
         if self.held_out and plan.schedule.steps:
@@ -125,8 +134,18 @@ class TrainingRun:
             self._validator = self._make_validator(self.held_out)
         processes.gather(None)  # so that no watchdog runs while another process is still loading
 
+    def _load_provider(self) -> Provider:
+        if self._stored:
+            return self._stored.load(self.plan)
+        if self._config.hidden_states:
+            from .served_states import ServedStates
+
+            return ServedStates(self.plan)
+        return LoadedTarget(self.plan, self._open_sources)
+
     def _make_validator(self, prompts: list[list[int]]) -> Validator:
-        return Validator(self.plan, self._target, prompts, self._pipeline.embed_and_head())
+        answers = self._provider.answers(prompts)
+        return Validator(self.plan, answers, self._pipeline.embed_and_head())
 
     def _find_checkpoint(self) -> Record | None:
         if not self._config.resume:
@@ -199,7 +218,7 @@ class TrainingRun:
         self._save_last()
 
     def _export(self, weights: dict[str, Tensor]) -> None:
-        plan, folder, target = self.plan, self.folder.drafter, self.plan.target.name
+        plan, folder, target = self.plan, self.folder.drafter, self.plan.target
         if plan.steps and folder.exists():  # its report would be taken for ours
             with contextlib.suppress(OSError):
                 self.folder.report.unlink()
@@ -210,7 +229,9 @@ class TrainingRun:
         """Measure the final drafter on the held-out prompts, or else on a few training prompts."""
         prompts = self.held_out or training_prompts(self.plan)
         about = "held-out prompts" if self.held_out else "prompts from the training data"
-        validator = self._validator or self._make_validator(prompts)
+        if (validator := self._validator) is None:
+            with self._provider.opened():
+                validator = self._make_validator(prompts)
         return validator.decode(self._pipeline.optimizer.master_weights, about)
 
     def _validate(self, step: int) -> float | None:
