@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 import transformers
 
+from .._base.devices import GIB
 from .._base.disk_cache import DiskCache, cache_root, hash_code, hash_files, key_of, size_on_disk
 from .._concurrency.streams import in_pieces
 from .._drafters.architectures import build_drafter
@@ -18,7 +19,7 @@ from .._settings.training import KEEP_CHECKPOINTS
 from .._target.checksums import bytes_of
 from .._target.fingerprint import fingerprint_files
 from .._target.model import HiddenStates
-from .plan import GIB, Plan
+from .plan import Plan
 from .sources import HiddenStateSource, InMemory, QueueItem
 
 _log = logging.getLogger(__name__)
@@ -87,14 +88,19 @@ class OnDisk:
 
 
 def with_disk_cache(
-    plan: Plan, sources: Sequence[HiddenStateSource], weights: object, spot_check: bool = False
+    plan: Plan,
+    sources: Sequence[HiddenStateSource],
+    weights: Callable[[], object],
+    spot_check: bool = False,
 ) -> Sequence[HiddenStateSource]:
-    """Put sources behind the cache of --cache-gib. `weights` identifies the target's.
+    """Put sources behind the cache of --cache-gib. `weights` identifies the target's weights.
 
     Where it cannot cover them all, as for a server, `spot_check` compares some entries with what
     the source gives now.
     """
-    cache = StateCache(plan, weights)
+    if not (plan.config.cache_gib and plan.steps):
+        return sources
+    cache = StateCache(plan, weights())
     present = cache.present()
     spread = present[:: -(-len(present) // _SPOT_CHECKS)] if spot_check and present else []
     if not all(_agree(cache.get(index), sources[0].read([index])[0]) for index in spread):

@@ -79,6 +79,7 @@ def test_a_resumed_mix_is_the_same_mix(configure, tmp_path):
         ({"data_weights": [1]}, "has 1 weight.s., and --data 2"),
         ({"data_weights": [1, 0]}, "above 0"),
         ({"data_weights": [1, float("nan")]}, "finite"),
+        ({"data_weights": [1, 1], "hidden_states": "folder"}, "names files"),
     ],
 )
 def test_bad_weights_are_refused(configure, both, settings, message):

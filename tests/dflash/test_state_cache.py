@@ -112,7 +112,9 @@ class Constant:
 
 def test_a_source_with_unknown_weights_is_checked_against_the_cache(configure, caplog):
     def first_value(value):
-        (source,) = with_disk_cache(plan, [Constant(plan, value)], "a server", spot_check=True)
+        (source,) = with_disk_cache(
+            plan, [Constant(plan, value)], lambda: "a server", spot_check=True
+        )
         return source.read([3, 5])[0].states.taps[0][0, 0].item()
 
     plan = plan_for(configure(cache_gib=1))
