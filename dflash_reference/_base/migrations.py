@@ -29,7 +29,7 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
         "save_every": None,
         "keep_checkpoints": None,
     }
-    settings |= {"warmup_ratio": 0.04, "weight_decay": 0.0}
+    settings |= {"warmup_ratio": 0.04, "weight_decay": 0.0, "data_weights": None}
     settings["intermediate_size"] = document["drafter"]["intermediate_size"]
     drafter: dict[str, Any] = {"architecture": "dflash", "rope_scaling": [], "is_causal": None}
     return document | {

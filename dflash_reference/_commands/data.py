@@ -13,7 +13,7 @@ from .flags import JsonFlag, command, flags_of
 from .train import ConfigFlag, config_from
 
 _OF_TRAIN = {
-    *("target", "data", "max_length", "thinking", "trust_remote_code"),
+    *("target", "data", "data_weights", "max_length", "thinking", "trust_remote_code"),
     *("validation_data", "validation_split", *(field.name for field in flags_of(DataSettings))),
 }
 
@@ -39,5 +39,7 @@ def main(config: str | None = None, sample: int = 1, json: bool = False, **flags
 
     target = TargetInfo(checked.target, checked.trust_remote_code, checked.thinking)
     max_length = checked.max_length or RECIPES[drafter_kind(checked.drafter_devices)].max_length
-    summary = summarize(source, target.chat, target.longest_sample(max_length), shown.sample)
+    summary = summarize(
+        source, target.chat, target.longest_sample(max_length), shown.sample, checked.data_weights
+    )
     print(dumps(summary.as_json()) if json else summary.as_text())

@@ -63,6 +63,10 @@ def integers(text: str) -> list[int]:
     return list(map(int, text.split(",")))
 
 
+def numbers(text: str) -> list[float]:
+    return list(map(float, text.split(",")))
+
+
 class StorePaths(argparse.Action):
     """Stores paths, and warns if the flag comes twice: only the last counts, which drops data."""
 
@@ -81,6 +85,7 @@ _PARSING: dict[object, dict[str, Any]] = {
     float | None: {"type": float, "metavar": "X"},
     bool | None: {"action": argparse.BooleanOptionalAction},
     Sequence[int] | None: {"type": integers, "metavar": "N,N"},
+    Sequence[float] | None: {"type": numbers, "metavar": "X,X"},
     Sequence[str] | None: {"type": lambda text: text.split(","), "metavar": "DEVICE,DEVICE"},
     Paths | None: {"action": StorePaths, "nargs": "+", "metavar": "PATH"},
 }

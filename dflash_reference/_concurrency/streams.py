@@ -18,6 +18,10 @@ from .._base.heartbeat import beat
 _PIECE_BYTES = 2**24
 
 
+def in_pieces(matrix: Tensor) -> tuple[Tensor, ...]:
+    return matrix.split(max(_PIECE_BYTES // matrix[0].nbytes, 1))  # type: ignore[no-any-return]
+
+
 class Event:
     """A CUDA event on a device's current stream, or on a CPU the present time."""
 
@@ -105,7 +109,7 @@ class SideStream:
             computed.wait(self.device)
             copies = []
             for matrix in matrices:
-                pieces = matrix.split(max(_PIECE_BYTES // matrix[0].nbytes, 1))
+                pieces = in_pieces(matrix)
                 copies.append([piece.to("cpu", non_blocking=True, copy=True) for piece in pieces])
                 if self._stream:
                     matrix.record_stream(self._stream)

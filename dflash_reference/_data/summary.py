@@ -4,14 +4,17 @@ import collections
 import functools
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._base.errors import InputError
 from .chat import ChatFormat
 from .counts import Counts
+from .mixing import describe_datasets, mix_of, tokenize_datasets
+from .origins import DatasetCounts, Origins
+from .schedule import Schedule
 from .sources import Source
-from .tokenize import tokenize
 
 _BAR_WIDTH = 40
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
@@ -24,6 +27,8 @@ class Summary:
     lengths: dict[int, int]  # samples of up to each power of two, and over half of it
     place: str
     pieces: list[tuple[str, bool]]  # the sample's text, and whether each run is supervised
+    datasets: list[DatasetCounts]
+    epoch: Schedule
 
     def as_json(self) -> dict[str, Any]:
         counts, kinds = self.counts, ("cut", "changed", "skipped")
@@ -35,6 +40,7 @@ class Summary:
             "samples": counts.samples,
             "tokens": counts.tokens,
             "supervised_tokens": counts.supervised_tokens,
+            "datasets": list(map(vars, self.datasets)),
             "max_length": self.max_length,
             "samples_up_to_length": self.lengths,
             "sample": [{"text": text, "supervised": learned} for text, learned in self.pieces],
@@ -51,15 +57,24 @@ class Summary:
             f"⟦{_escape(text)}⟧" if learned else _escape(text) for text, learned in self.pieces
         )
         lines = [self.counts.summary(), *(f"  {_escape(line)}" for line in self.counts.reasons())]
+        datasets = describe_datasets(self.datasets, self.epoch, "an epoch")
+        lines += [f"  {_escape(line)}" for line in datasets]
         lines += ["", "Samples by length in tokens", *map(str.rstrip, bars), ""]
         lines += [f"{_escape(self.place)}, with ⟦supervised tokens⟧ marked", sample]
         return "\n".join(lines)
 
 
-def summarize(source: Source, chat: ChatFormat, max_length: int, shown: int) -> Summary:
+def summarize(
+    source: Source,
+    chat: ChatFormat,
+    max_length: int,
+    shown: int,
+    weights: Sequence[float] | None = None,
+) -> Summary:
     counts, chosen = Counts(source.skip_malformed), None
     by_power: collections.Counter[int] = collections.Counter()
-    samples = tokenize(source.read(counts, need_answers=True), chat, max_length, counts)
+    origins = Origins(source.dataset_names, source.part_names)
+    samples = tokenize_datasets(source, chat, max_length, counts, origins)
     for number, (place, sample) in enumerate(samples, start=1):
         by_power[(len(sample) - 1).bit_length()] += 1
         if number == shown:
@@ -70,7 +85,8 @@ def summarize(source: Source, chat: ChatFormat, max_length: int, shown: int) -> 
     runs = itertools.groupby(chosen[1], key=lambda pair: pair[1])
     pieces = [(decode([token for token, _ in run]), learned) for learned, run in runs]
     lengths = {2**power: by_power[power] for power in range(min(by_power), max(by_power) + 1)}
-    return Summary(counts, max_length, lengths, chosen[0], pieces)
+    epoch = Schedule(counts.samples, counts.samples, 1, 0, mix_of(origins.datasets, weights))
+    return Summary(counts, max_length, lengths, chosen[0], pieces, origins.datasets, epoch)
 
 
 def _escape(text: str) -> str:

@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
 # Each start must ask for these itself.
 _NOT_STORED = ("resume", "accept_changes", "trust_remote_code", "dry_run")
+_ONE_PATH = ("out", "init", "hidden_states", "cache_dir")
 
 # For each annotation: what to call it, the types that TOML may give, and whether it is a list.
 # None allows both.
@@ -26,6 +27,7 @@ _KINDS: dict[object, tuple[str, set[type], bool | None]] = {
     float | None: ("a number", {int, float}, False),
     bool | None: ("true or false", {bool}, False),
     Sequence[int] | None: ("a list of whole numbers", {int}, True),
+    Sequence[float] | None: ("a list of numbers", {int, float}, True),
     Sequence[str] | None: ("a list of strings", {str}, True),
     Paths | None: ("a string or a list of strings", {str}, None),
 }
@@ -65,7 +67,7 @@ def stored_settings(config: TrainConfig) -> dict[str, Any]:
         annotation: Any = field.type
         if (value := getattr(config, field.name)) is None or field.name in _NOT_STORED:
             continue
-        if annotation | None == Paths | None or field.name in ("out", "init", "hidden_states"):
+        if annotation | None == Paths | None or field.name in _ONE_PATH:
             paths = list(map(_absolute, as_paths(value)))
             value = paths if len(paths) > 1 else paths[0]
         settings[field.name] = plain(value)

@@ -1,5 +1,6 @@
 """A training run's settings, and the checks on them that need neither torch nor the target."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 from .._base.errors import InputError
 from .data import DataSettings
-from .fields import DType, Paths, setting
+from .fields import DType, Paths, as_paths, setting
 from .recipes import RECIPES
 
 SAVE_MINUTES, KEEP_CHECKPOINTS = 30, 3
@@ -32,6 +33,9 @@ class TrainConfig(DataSettings):
 
     target: str | Path = setting(MISSING, "hub name or folder of the target model")
     data: Paths = setting(MISSING, "files, folders, globs or hub datasets")
+    data_weights: Sequence[float] | None = setting(
+        None, "each dataset's share of the samples, as in 3,1", shown="their sizes"
+    )
     out: str | Path = setting(MISSING, "folder for the drafter, checkpoints and logs")
     init: str | Path | None = setting(None, "folder or hub name of a drafter to continue from")
     hidden_states: str | Path | None = setting(
@@ -113,6 +117,11 @@ class TrainConfig(DataSettings):
         None, "most of the target's weights on one GPU; more are spread", above=0, shown="what fits"
     )
     keep_gib: float = setting(0.0, "host memory for hidden states of later epochs", minimum=0)
+    cache_gib: float = setting(0.0, "disk for hidden states of later epochs and runs", minimum=0)
+    token_cache_gib: float = setting(20.0, "disk for tokenized data; 0: keep none", minimum=0)
+    cache_dir: str | Path | None = setting(
+        None, "folder of those two caches", shown="$DFLASH_CACHE_DIR, or ~/.cache/dflash-reference"
+    )
     thinking: bool | None = setting(None, "the chat template's thinking mode", shown="its own")
     trust_remote_code: bool = setting(False, "run the Python files that come with the target")
 
@@ -155,6 +164,17 @@ class TrainConfig(DataSettings):
             raise InputError("--validate-every needs --validation-data or --validation-split")
         if self.taps is not None and len(set(self.taps)) < len(self.taps):
             raise InputError("--taps lists a layer twice")
+        if self.data_weights is not None:
+            weights, datasets = len(self.data_weights), len(as_paths(self.data))
+            if weights != datasets:
+                raise InputError(
+                    f"--data-weights has {weights} weight(s), and --data {datasets} dataset(s): "
+                    "give one for each, and quote a glob so that it counts as one"
+                )
+            if not all(0 < weight < math.inf for weight in self.data_weights):
+                raise InputError("--data-weights must be finite and above 0")
+        if self.has_stored_states and (self.data_weights or self.cache_gib):
+            raise InputError("--hidden-states names files, so omit --data-weights and --cache-gib")
         if self.hidden_states and "cuda" in str(self.target_devices).lower():
             raise InputError("with --hidden-states, target threads only read: give them the cpu")
 

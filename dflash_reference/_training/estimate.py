@@ -12,6 +12,7 @@ from .._settings.training import KEEP_CHECKPOINTS
 from .._target.placement import weight_bytes
 from .memory import DrafterMemory, pass_bytes
 from .plan import Plan
+from .state_cache import state_bytes
 
 # What a process holds before any weight, once the compiler and its libraries are loaded.
 _PROCESS_BYTES = {"cpu": int(0.35 * GIB), "cuda": int(1.55 * GIB)}
@@ -64,7 +65,7 @@ def estimate(plan: Plan) -> Estimate:
     all_states = sum(samples.lengths) * plan.bytes_per_token
     host["process"] = _PROCESS_BYTES["cuda" if memory else "cpu"]
     host["queue"] = min(plan.queue_bytes, all_states * plan.schedule.length // len(samples))
-    if plan.schedule.length > len(samples):
+    if plan.schedule.has_repeats:
         host["kept hidden states"] = min(int(config.keep_gib * GIB), all_states)
     host["checkpoint"] = checkpoint * bool(plan.steps)
 
@@ -76,9 +77,14 @@ def estimate(plan: Plan) -> Estimate:
         "drafter": drafter.parameters * plan.drafter_dtype.itemsize,
         "tokens": 5 * sum(samples.lengths),
         "logs": _METRICS_BYTES * plan.schedule.steps,
+        "cached tokens": samples.nbytes * (samples.nbytes < config.token_cache_gib * GIB),
+        "cached hidden states, at most": min(int(config.cache_gib * GIB), state_bytes(plan)),
     }
     positions = plan.schedule.length - min(plan.steps.start * plan.batch_size, plan.schedule.length)
     tokens = positions * sum(samples.lengths) // len(samples)
+    if mix := plan.schedule.mix:
+        draws = zip(mix.draws(positions), samples.origins.datasets, strict=True)
+        tokens = sum(count * each.tokens // each.samples for count, each in draws)
     return Estimate(len(plan.steps), tokens, {**memory, _HOST: host}, disk)
 
 

@@ -23,6 +23,7 @@ from .._base.devices import (
 )
 from .._base.errors import InputError
 from .._base.launch import Launch
+from .._data.mixing import mix_of
 from .._data.schedule import Schedule
 from .._data.token_store import Sample, TokenStore
 from .._drafters.config import DrafterConfig
@@ -213,7 +214,8 @@ def make_plan(
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
     length = recipe.epochs * len(samples) if config.steps is None else config.steps * batch_size
-    schedule = Schedule(len(samples), length, batch_size, config.seed)
+    mix = mix_of(samples.origins.datasets, config.data_weights)
+    schedule = Schedule(len(samples), length, batch_size, config.seed, mix)
     if (steps := schedule.steps) < first_step:
         raise InputError(f"the run has taken {first_step} steps, and cannot end at {steps}")
     own_batch = math.ceil(batch_size / launch.size)

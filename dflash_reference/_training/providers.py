@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._drafters.backbone import EmbedAndHead
+from .._target.checksums import hash_weights
 from .._target.fingerprint import fingerprint_weights
 from .pipeline import load_targets
 from .plan import Plan
 from .sources import HiddenStateSource, OpenSources
+from .state_cache import with_disk_cache
 from .validation import Reference, answer_live
 
 
@@ -39,7 +41,8 @@ class LoadedTarget:
         return contextlib.nullcontext()
 
     def sources(self) -> Sequence[HiddenStateSource]:
-        return self._open_sources(self._plan, self._targets)
+        sources = self._open_sources(self._plan, self._targets)
+        return with_disk_cache(self._plan, sources, lambda: hash_weights(self._first.model))
 
     def answers(self, prompts: list[list[int]]) -> list[Reference]:
         return [answer_live(self._plan, self._first, prompt) for prompt in prompts]

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._base.errors import InputError
 from .._data.counts import Counts
+from .._data.schedule import Mix
 from .._drafters.architectures import ARCHITECTURES
 from .._drafters.config import DrafterConfig
 from .._settings.changes import differences
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 # Settings that decide what is learned. Threads, devices, precision and memory are free to change.
 _SHAPE = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
-_SAMPLING = ("seed", "batch_size", "max_length", "anchors")
+_SAMPLING = ("seed", "batch_size", "max_length", "anchors", "data_weights")
 _RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary", "thinking")
 # These are changed on purpose, to extend or rescue a run.
 _SCHEDULE = ("steps", "epochs", "learning_rate", "warmup_ratio", "weight_decay")
@@ -45,9 +46,10 @@ def inherit(config: TrainConfig, record: Record) -> TrainConfig:
     return dataclasses.replace(config, **unset)
 
 
-def fingerprint_data(counts: Counts) -> dict[str, Any]:
+def fingerprint_data(counts: Counts, mix: Mix | None = None) -> dict[str, Any]:
     digest = counts.digest.hexdigest()[:16]
-    return {"data": {"rows": counts.used, "samples": counts.samples, "digest": digest}}
+    sizes = {"mixed from": list(mix.sizes)} if mix else {}
+    return {"data": {"rows": counts.used, "samples": counts.samples, "digest": digest, **sizes}}
 
 
 def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any]) -> None:

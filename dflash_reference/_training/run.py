@@ -16,6 +16,7 @@ from .._concurrency.compiling import require_patches
 from .._concurrency.processes import PeerLost, Processes
 from .._concurrency.signals import Signals
 from .._concurrency.watchdog import Stalled, Watchdog
+from .._data.mixing import describe_datasets
 from .._data.sources import Source
 from .._formats.engines import log_engines
 from .._formats.saving import save_drafter
@@ -97,9 +98,11 @@ class TrainingRun:
             samples = tokenize_to_store(data, info, hardware.max_length, scratch)
         self.plan = plan = make_plan(config, info, hardware, samples, step, origin.shape)
         self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
-        rows = resume.fingerprint_data(samples.counts)
+        rows = resume.fingerprint_data(samples.counts, plan.schedule.mix)
         if record:
             resume.check_inputs(record, config, rows)
+        for line in describe_datasets(samples.origins.datasets, plan.schedule):
+            _log.info("  %s", line)
         self.held_out = validation_prompts(plan, held_out) if held_out else []
         _log.info("%s", plan.describe())
         log_engines(plan.drafter, info)

@@ -20,6 +20,7 @@ from .._target.model import HiddenStates
 from .extracted import BadStates, ExtractedSource, StatesReader
 from .plan import Plan
 from .sources import HiddenStateSource, with_memory
+from .state_cache import with_disk_cache
 from .validation import Reference, answer_limit
 from .vllm_client import Extraction, VllmClient, result_of, written
 
@@ -64,7 +65,9 @@ class ServedStates:
 
     def sources(self) -> Sequence[HiddenStateSource]:
         source = ExtractedSource(self._plan, self._fetch)
-        return with_memory(self._plan, [source] * len(self._plan.target_devices))
+        sources = with_memory(self._plan, [source] * len(self._plan.target_devices))
+        known = self.fingerprint, self._client.model.origin
+        return with_disk_cache(self._plan, sources, lambda: known, spot_check=True)
 
     def answers(self, prompts: list[list[int]]) -> list[Reference]:
         """Have the server answer greedily, and then extract the states of the whole texts."""

@@ -131,7 +131,7 @@ def _known_states(
 
 def _reserve_places(plan: Plan) -> dict[int, None]:
     """Choose the samples that fit --keep-gib, up front, so that timing plays no part."""
-    if not plan.config.keep_gib or plan.schedule.length <= len(plan.samples):
+    if not plan.config.keep_gib or not plan.schedule.has_repeats:
         return {}
     chosen, used = set(), 0
     for index, length in enumerate(plan.samples.lengths):

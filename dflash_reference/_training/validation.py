@@ -47,17 +47,18 @@ def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
     room = plan.max_length
     if plan.target.position_limit:
         room = min(room, plan.target.position_limit - config.validation_tokens)
-    prompts = []
+    prompts, chosen = [], []
     for conversation in source.read(counts, need_answers=False):
         if len(ids := plan.target.chat.prompt_ids(conversation)) <= room:
             prompts.append(ids)
+            chosen.append(conversation)
         else:
             counts.skipped.add(f"the prompt has over {room} tokens", conversation.source)
         if len(prompts) == config.validation_prompts:
             break
     if not prompts:
         raise InputError(f"no prompt to validate on: {'; '.join(counts.reasons())}")
-    for line in counts.reasons():
+    for line in counts.reasons() + plan.samples.origins.describe_overlap(chosen):
         _log.warning("Validation: %s", line)
     return prompts
 

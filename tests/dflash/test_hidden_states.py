@@ -78,6 +78,14 @@ def test_a_server_and_files_train_what_the_live_target_does(
     assert not server.files
 
 
+def test_cached_states_spare_the_server_all_but_a_spot_check(served, server):
+    train(first := served(cache_gib=1))
+    server.prompts.clear()
+    train(second := served(cache_gib=1))
+    assert len(server.prompts) == PROBES + 4
+    assert_same_result(first, second)
+
+
 def test_the_server_answers_the_prompts_of_validation_and_the_report(
     live, served, server, data, monkeypatch
 ):
