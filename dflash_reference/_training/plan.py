@@ -16,6 +16,7 @@ import torch
 from .._base.devices import GIB, check_cpu_compiler, dtype_name, resolve_dtype, resolve_roles
 from .._base.errors import InputError
 from .._base.launch import Launch
+from .._data.mixing import mix_of
 from .._data.schedule import Schedule
 from .._data.token_store import Sample, TokenStore
 from .._drafters.config import DrafterConfig
@@ -35,6 +36,8 @@ _log = logging.getLogger(__name__)
 
 _LEAST_FUSED_WIDTH = 2048
 _MOST_CHUNK_VALUES = 2**26  # slots times width, by default
+# For --hidden-states: the default threads, and the tokens that each asks for at once.
+_READERS, _READER_TOKENS = 4, 8192
 _BY_RECIPE = ("epochs", "learning_rate", "max_length", "anchors", "position_weights", "chunk_slots")
 
 
@@ -59,8 +62,9 @@ def choose_hardware(
     config: TrainConfig, target: TargetInfo, launch: Launch | None = None, is_resumed: bool = False
 ) -> Hardware:
     launch = launch or Launch()
+    targets = config.target_devices or (["cpu"] * _READERS if config.hidden_states else None)
     target_devices, drafter_devices = resolve_roles(
-        config.target_devices, config.drafter_devices, may_be_absent=config.dry_run
+        targets, config.drafter_devices, may_be_absent=config.dry_run
     )
     recipe, on_gpu = RECIPES[drafter_devices[0].type], drafter_devices[0].type == "cuda"
     if on_gpu and recipe.chunk_slots * target.config.hidden_size > _MOST_CHUNK_VALUES:
@@ -183,9 +187,11 @@ class Plan(Hardware):
     def describe(self) -> str:
         drafter, size = self.drafter, self.launch.size
         processes = f" in each of {size} processes" if size > 1 else ""
+        where = f"in {dtype_name(self.target_dtype)}, on {', '.join(map(str, self.target_devices))}"
+        if self.config.hidden_states:
+            where = f"without its layers, and {len(self.target_devices)} threads that read states"
         return (
-            f"Target: {self.target.name} in {dtype_name(self.target_dtype)}, on "
-            f"{', '.join(map(str, self.target_devices))}; taps {list(drafter.target_layer_ids)}\n"
+            f"Target: {self.target.name} {where}; taps {list(drafter.target_layer_ids)}\n"
             f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
             f"{'compiled' if self.compile_layers else 'eager'} layers in "
             f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
@@ -210,7 +216,8 @@ def make_plan(
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
     length = recipe.epochs * len(samples) if config.steps is None else config.steps * batch_size
-    schedule = Schedule(len(samples), length, batch_size, config.seed)
+    mix = mix_of(samples.origins.datasets, config.data_weights)
+    schedule = Schedule(len(samples), length, batch_size, config.seed, mix)
     if (steps := schedule.steps) < first_step:
         raise InputError(f"the run has taken {first_step} steps, and cannot end at {steps}")
     own_batch = math.ceil(batch_size / launch.size)
@@ -236,6 +243,8 @@ def make_plan(
     # Launching a pass takes the GIL for the same time whatever its length, so many threads need
     # longer passes.
     target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
+    if config.hidden_states:
+        target_tokens = min(_READER_TOKENS, own_batch * longest_sample)
     target_tokens = min(target_tokens, most_tokens)
     passes = 2 * len(target_devices)  # each target starts one while its last is on the way
     largest = longest_sample * bytes_per_token
@@ -247,7 +256,7 @@ def make_plan(
 
     weighting = "decay" if config.loss_decay else recipe.position_weights
     return Plan(
-        **vars(hardware) | {"target_devices": target_devices},
+        **vars(dataclasses.replace(hardware, target_devices=target_devices)),
         placements={placement.device: placement for placement in placements},
         config=config,
         target=target,
