@@ -1,23 +1,24 @@
 """Generation without a drafter: by our loop, or in padded batches by transformers'."""
 
+import functools
 import random
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import torch
-import transformers
 from torch import Tensor
 
 from .._base.heartbeat import beat
 from .._target.model import Target
+from .padded_batch import Choose, generate_padded
+from .probes import pads_exactly
 from .sampler import Sampler
-from .target_runner import TargetRunner
+from .target_runner import DynamicRunner, TargetRunner
 
 
 def decode(
     logits: Tensor,
     step: Callable[[Tensor], Tensor],
-    sampler: Sampler,
+    choose: Choose,
     max_new_tokens: int,
     stop_tokens: Collection[int],
 ) -> list[list[int]]:
@@ -28,7 +29,7 @@ def decode(
     columns: list[list[int]] = []
     unfinished = set(range(len(logits)))
     while True:
-        tokens = sampler.sample(logits)
+        tokens = choose(logits)
         columns.append(tokens.tolist())
         unfinished = {row for row in unfinished if columns[-1][row] not in stop_tokens}
         if not unfinished or len(columns) >= max_new_tokens:
@@ -42,7 +43,7 @@ def decode_prompt(
 ) -> list[int]:
     """Decode at most `limit` tokens after one prompt."""
     logits = runner.start(prompt, with_taps=False).logits
-    return decode(logits, runner.step, sampler, limit, stop_tokens)[0]
+    return decode(logits, runner.step, sampler.sample, limit, stop_tokens)[0]
 
 
 def through_stop(tokens: Sequence[int], stop_tokens: Collection[int]) -> list[int]:
@@ -63,35 +64,26 @@ def complete(
     sampler: Sampler | None = None,
     seeds: Sequence[int] = (),
 ) -> list[Completion]:
-    """Answer one left-padded batch. Each row samples from its own seed, whatever the batch."""
-    streams = list(map(random.Random, seeds))
+    """Answer a batch. Each row samples from its own seed, whatever the batch."""
+    streams, stop_tokens = list(map(random.Random, seeds)), target.stop_tokens
 
-    def only_the_sampled(_ids: Tensor, scores: Tensor) -> Tensor:
+    def choose(streams: list[random.Random], logits: Tensor) -> Tensor:
         if not (sampler and sampler.temperature):
-            return scores
-        tokens = sampler.sample_at(scores, [stream.random() for stream in streams])
-        return torch.zeros_like(scores).scatter_(1, tokens[:, None], 1.0)
+            return logits.argmax(-1)
+        return sampler.sample_at(logits, [stream.random() for stream in streams])
 
-    model, stop_tokens, width = target.model, target.stop_tokens, max(map(len, prompts))
-    pad = min(stop_tokens, default=0)
-    ids = [[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    # `generate` takes all that it is not given from the model: penalties, beams, banned tokens.
-    own_config, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    try:
-        output = model.generate(
-            torch.tensor(ids, device=target.device),
-            attention_mask=torch.tensor(mask, device=target.device),
-            max_new_tokens=max_new_tokens,
-            do_sample=False,
-            use_cache=True,
-            logits_processor=transformers.LogitsProcessorList([only_the_sampled]),
-            eos_token_id=sorted(stop_tokens) or None,
-            pad_token_id=pad,
-        )
-    finally:
-        model.generation_config = own_config
-    rows = [through_stop(row, stop_tokens) for row in output[:, width:].tolist()]
+    # In a batch, the longest row would switch the RoPE of all.
+    switch, longest = target.info.rope_switch, max(map(len, prompts)) + max_new_tokens
+    if (switch is None or longest <= switch) and pads_exactly(target):
+        pick = functools.partial(choose, streams)
+        rows = generate_padded(target, prompts, pick, max_new_tokens, stop_tokens)
+    else:
+        runner, rows = DynamicRunner(target, ()), []
+        for row, prompt in enumerate(prompts):
+            logits = runner.start(list(prompt), with_taps=False).logits
+            pick = functools.partial(choose, streams[row : row + 1])
+            rows += decode(logits, runner.step, pick, max_new_tokens, stop_tokens)
+    rows = [through_stop(row, stop_tokens) for row in rows]
     return [
         Completion(row[:-1], False) if row[-1] in stop_tokens else Completion(row, True)
         for row in rows

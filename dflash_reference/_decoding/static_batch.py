@@ -81,7 +81,7 @@ class _StaticBatcher:
             return frozen.logits(self._advance(batch, tokens[:, None], positions[:, None])[:, 0])
 
         logits = frozen.logits(batch.states[torch.arange(len(prompts)), positions, -width:])
-        rows, answers = decode(logits, step, Sampler(), new_tokens, stop_tokens), []
+        rows, answers = decode(logits, step, Sampler().sample, new_tokens, stop_tokens), []
         for prompt, ids, states in zip(prompts, rows, batch.states.cpu(), strict=True):
             states = states[: len(prompt) + len(ids)]
             kept = HiddenStates([states[:, :-width]], [states[:, -width:]])

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from .._base.errors import InputError
 from .._target.model import Pass, Target
 from .kv_cache import KeyRanges, StaticKVCache, with_external_cache
+from .probes import CacheUse, cache_use
 
 # Accepted tokens that may ride along with each block. On a GPU, more rows cost next to nothing.
 _MAX_PENDING = {"cpu": 8, "cuda": 48}
@@ -34,36 +34,27 @@ class TargetRunner(Protocol):
         """Append the block's first `count` tokens, and drop the others."""
 
 
-def check_block_verification(target: Target) -> None:
-    """Refuse a target that cannot run several tokens after its cache. Mamba's forget the cache."""
-    ids, taps = torch.arange(12, device=target.device), [target.info.config.num_hidden_layers - 2]
-    _, cache = target.advance(ids[:8], None, taps, last_only=True)
-    block = target.advance(ids[8:], cache, taps, last_only=True)[0].taps
-    whole = target.hidden_states(ids, taps)[0][8:].float()
-    tolerance = 0.01 if block.dtype == torch.float32 else 0.2
-    if (block - whole).norm() > tolerance * whole.norm():
-        raise InputError(
-            f"{target.info.name} cannot verify drafts: in this transformers, several tokens run "
-            "after its cache give other results than one whole pass"
-        )
-
-
 class DynamicRunner:
     """A `TargetRunner` for any target, with the cache that transformers gives it.
 
     A recurrent state has absorbed the rejected drafts, and a sliding window has dropped rows for
     them. Cropping either is wrong, at times in silence. So such a cache is restored from a copy,
     and the accepted tokens run again in front of the next block, which spares a pass.
+
+    Where the cache gives wrong results, tokens run one by one, or the whole text runs again.
     """
 
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
         self._target, self._taps = target, taps
+        self._use = cache_use(target)
         self._cache: Any = None
+        self._cached = self._tensor([])  # the tokens in it
         self._before: Any = None
         self._pending = self._unverified = self._tensor([])  # what the cache lacks, and may lose
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
-        self._cache, self._pending = None, self._tensor([])
+        self._cache = None
+        self._cached = self._pending = self._tensor([])
         return self._advance(self._tensor(prompt), with_taps, last_only=True)
 
     def step(self, token: Tensor) -> Tensor:
@@ -73,7 +64,8 @@ class DynamicRunner:
         if len(self._pending) >= _MAX_PENDING[block.device.type]:
             self._advance(self._pending, with_taps=False, last_only=True)
             self._pending = block[:0]
-        self._before, self._unverified = self._snapshot(), torch.cat([self._pending, block])
+        self._unverified = torch.cat([self._pending, block])
+        self._before = self._snapshot()
         logits, taps = self._advance(self._unverified, with_taps=True, last_only=False)
         return Pass(logits[-len(block) :], taps[-len(block) :])
 
@@ -82,27 +74,46 @@ class DynamicRunner:
         rejected, self._pending = len(self._unverified) - len(kept), kept[:0]
         if rejected and self._before is None:
             self._cache.crop(-rejected)
+            self._cached = self._cached[:-rejected]
         elif rejected:
-            self._cache, self._pending = self._before, kept
+            (self._cache, self._cached), self._pending = self._before, kept
         self._before = None
 
     def _advance(self, ids: Tensor, with_taps: bool, last_only: bool) -> Pass:
-        taps = self._taps if with_taps else ()
-        result, self._cache = self._target.advance(ids, self._cache, taps, last_only=last_only)
-        return result
+        is_stale = self._crosses_rope_switch(len(ids))
+        if len(self._cached) and len(ids) > 1 and (is_stale or self._use is CacheUse.TOKENS):
+            passes = [self._advance(token, with_taps, last_only) for token in ids.split(1)]
+            logits, tapped = map(torch.cat, zip(*passes, strict=True))
+            return Pass(logits[-1:] if last_only else logits, tapped)
+
+        positions = self._target.positions(len(self._cached), len(ids))
+        taps, self._cached = self._taps if with_taps else (), torch.cat([self._cached, ids])
+        advance = functools.partial(self._target.advance, taps=taps, last_only=last_only)
+        if self._use is CacheUse.NONE:
+            result, _ = advance(self._cached, None, use_cache=False)
+        elif is_stale:
+            result, self._cache = advance(self._cached, None)
+        else:
+            result, self._cache = advance(ids, self._cache, **positions)
+        return Pass(result.logits[-len(ids) :], result.taps[-len(ids) :])
+
+    def _crosses_rope_switch(self, count: int) -> bool:
+        switch = self._target.info.rope_switch
+        return switch is not None and len(self._cached) <= switch < len(self._cached) + count
 
     def _tensor(self, ids: list[int]) -> Tensor:
         return torch.tensor(ids, dtype=torch.long, device=self._target.device)
 
     def _snapshot(self) -> Any:
-        """Copy the cache for a rollback, or return None if cropping it is exact."""
-        layers = getattr(self._cache, "layers", [None])
+        """Copy the cache and its tokens for a rollback, or return None if cropping it is exact."""
+        layers = getattr(self._cache, "layers", [])
         plain = [layer for layer in layers if type(layer) is DynamicLayer]
-        if len(plain) == len(layers):
+        is_plain = type(self._cache) is DynamicCache and len(plain) == len(layers)
+        if is_plain and not self._crosses_rope_switch(len(self._unverified)):
             return None
         # Plain layers replace their tensors and never write into them, so those can be shared.
         shared = {id(tensor): tensor for layer in plain for tensor in (layer.keys, layer.values)}
-        return copy.deepcopy(self._cache, shared)
+        return copy.deepcopy(self._cache, shared), self._cached
 
 
 class StaticRunner:

@@ -2,13 +2,14 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._base.errors import InputError
 from .config import DrafterConfig
 from .layers import KeysValues, Layer
 from .masks import Blocks, dense_mask, tiled_mask, visible_keys
@@ -19,16 +20,49 @@ RunLayer = Callable[[int, Any, Tensor, Rotation], Tensor]
 
 
 @dataclass(frozen=True)
+class LogitTransform:
+    """What lies between a target's final norm and its logits, besides the head."""
+
+    input_scale: float = 1.0  # of the head's input
+    scale: float = 1.0  # of its output
+    cap: float | None = None  # then cap * tanh(logits / cap)
+
+    def after_head(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits * self.scale
+
+
+@dataclass(frozen=True)
 class EmbedAndHead:
     """The target's embedding and head, which the drafter borrows and never trains."""
 
     embedding: Tensor  # [vocabulary, hidden]
     head: Tensor  # [vocabulary, hidden]
     head_bias: Tensor | None
+    transform: LogitTransform | None = LogitTransform()  # None if the target does more than that
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Apply the head to 2-D `hidden`. On a CPU, a sliced 3-D input is 20 times slower."""
+        """Apply the bare head, through which the drafter learns and drafts.
+
+        `hidden` is 2-D: on a CPU, a sliced 3-D input is 20 times slower.
+        """
         return F.linear(hidden, self.head, self.head_bias)
+
+    def target_logits(self, final: Tensor) -> Tensor:
+        """Compute the target's own logits from the output of its final norm, [rows, hidden]."""
+        transform = self.known_transform()
+        if transform.input_scale != 1:
+            final = final * transform.input_scale
+        return transform.after_head(self.logits(final))
+
+    def known_transform(self) -> LogitTransform:
+        if self.transform is None:
+            raise InputError(
+                "--labels target cannot be used: this target does more to get its logits than to "
+                "scale and cap its head's output. Use --labels data"
+            )
+        return self.transform
 
     def greedy_tokens(self, hidden: Tensor) -> Tensor:
         """Take each row's argmax. For few rows, this matmul order is 4x faster on a CPU in fp32."""
@@ -39,11 +73,11 @@ class EmbedAndHead:
         embedding = self.embedding.to(device, dtype)
         head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)
         bias = None if self.head_bias is None else self.head_bias.to(device, dtype)
-        return EmbedAndHead(embedding, head, bias)
+        return replace(self, embedding=embedding, head=head, head_bias=bias)
 
     def with_head_rows(self, rows: Tensor) -> "EmbedAndHead":
         bias = None if self.head_bias is None else self.head_bias[rows]
-        return EmbedAndHead(self.embedding, self.head[rows], bias)
+        return replace(self, head=self.head[rows], head_bias=bias)
 
 
 class Drafts(NamedTuple):

@@ -66,7 +66,9 @@ class LinearCrossEntropy:
         return losses, gradient
 
     def _score_soft(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        losses, _, gradient = self._softmax_matmul(self._logits(hidden), self.frozen.logits(final))
+        losses, _, gradient = self._softmax_matmul(
+            self._logits(hidden), self.frozen.target_logits(final)
+        )
         return losses, gradient * weights
 
     def _score_hard(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

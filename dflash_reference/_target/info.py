@@ -1,5 +1,6 @@
 """What is known of a target before its weights are loaded."""
 
+import functools
 import importlib
 import logging
 import os
@@ -16,12 +17,16 @@ from .._base.devices import gpus_among
 from .._base.errors import InputError, one_line
 from .._data.chat import ChatFormat
 from .._data.rows import Conversation
-from .._drafters.config import DrafterConfig
+from .._drafters.backbone import LogitTransform
+from .._drafters.config import ORIGINAL_LENGTH, DrafterConfig
 from .kernels import FLA, Kernel, inspect_kernels
+from .logit_transform import measure_logit_transform
+from .tokenizer import load_tokenizer
 
 _log = logging.getLogger(__name__)
 
 _CHECKED_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
+_WINDOW_IN_CACHE = {"moshi", "unlimited_ocr"}  # a real window is too long for a probe to show this
 
 
 @contextmanager
@@ -34,6 +39,38 @@ def loading_target(name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             cause = "it comes with Python code. Read that, and allow it with --trust-remote-code"
         raise InputError(f"cannot load the target {name}: {cause}") from error
+
+
+def _auto_class_for(config: Any, is_remote: bool) -> tuple[Any, Any]:
+    """The class that loads a model, and its table of model classes.
+
+    A vision wrapper with no class for its text model alone is loaded whole, and given only text.
+    """
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    image_text = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder, not a causal language model")
+    if is_remote or type(config) in causal:
+        return transformers.AutoModelForCausalLM, causal
+    if type(config) in image_text:
+        return transformers.AutoModelForImageTextToText, image_text
+    raise ValueError(f"{config.model_type} is not a causal language model")
+
+
+def _text_config(whole: Any) -> Any:
+    """Where layers differ, as Gemma 4's do, the first one's: the others' would raise on reading."""
+    config = whole.get_text_config()
+    for name in ("hidden_size", "vocab_size", "num_hidden_layers"):
+        if not isinstance(getattr(config, name, None), int):
+            raise ValueError(f"{whole.model_type} is not a causal language model with one {name}")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise ValueError(f"{whole.model_type} is not a causal language model: it attends both ways")
+    if whole.model_type in _WINDOW_IN_CACHE:
+        raise ValueError(
+            f"{whole.model_type} slides its window otherwise with a cache than without, so "
+            "training and decoding would see different hidden states"
+        )
+    return config.per_layer_config[0] if config.is_heterogeneous else config
 
 
 class TargetInfo:
@@ -53,28 +90,70 @@ class TargetInfo:
             self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
             own_classes = self.stored_config.get("auto_map", {}) if trust_remote_code else {}
             remote = own_classes.get("AutoModelForCausalLM")
-            built_in = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            if whole.is_encoder_decoder or not (remote or built_in):
-                raise ValueError(f"{whole.model_type} is not a causal language model")
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.name, **self._trust)
-            # With no files to read, transformers makes up a tokenizer that drops all text.
-            if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise ValueError("it has no tokenizer files")
+            self._auto_class, classes = _auto_class_for(whole, bool(remote))
+            self.config: Any = _text_config(whole)
+            tokenizer = load_tokenizer(self.name, trust_remote_code)
             if remote:
                 model_class: Any = get_class_from_dynamic_module(remote, self.name)
             else:
-                model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
+                model_class = classes[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
         self._model_type = None if remote else whole.model_type.removesuffix("_text")
-        self.config: Any = whole.get_text_config()
         self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
+
+    @functools.cached_property
+    def stop_tokens(self) -> set[int]:
+        """Those of the generation config and the tokenizer, and the template's end of turn."""
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(self.name)
+            listed = generation.eos_token_id
+        except OSError:  # there is no such file
+            listed = self.stored_config.get("eos_token_id")
+            listed = getattr(self.config, "eos_token_id", None) if listed is None else listed
+        tokens = [self.tokenizer.eos_token_id, self.chat.end_of_turn_token]
+        tokens += listed if isinstance(listed, list) else [listed]
+        return {token for token in tokens if token is not None}
+
+    @functools.cached_property
+    def logit_transform(self) -> LogitTransform | None:
+        """How the logits are scaled and capped, or None if more is done to them."""
+        with loading_target(self.name):
+            return LogitTransform() if self.is_checked else measure_logit_transform(self.skeleton())
+
+    def check_embed_and_head(self) -> None:
+        """Refuse a target that has no embedding and head for a drafter to borrow."""
+        if self.is_checked:
+            return
+        with loading_target(self.name):
+            model, config = self.skeleton(), self.config
+            parts = {
+                "embedding": model.get_input_embeddings(),
+                "head": model.get_output_embeddings(),
+            }
+        for name, part in parts.items():
+            shape = getattr(getattr(part, "weight", None), "shape", ())
+            if len(shape) != 2 or shape[0] < min(config.vocab_size, len(self.tokenizer)):
+                problem = f"its {name} is not one matrix with a row for each token"
+            elif shape[1] != config.hidden_size:
+                problem = f"its {name} has another width than its layers"
+            else:
+                continue
+            raise InputError(f"{self.name} cannot have a drafter: {problem}")
 
     @property
     def position_limit(self) -> int | None:
         """The length of a learned position table. Rotary positions have no hard limit."""
         if getattr(self.config, "rope_parameters", None):
             return None
-        return getattr(self.config, "max_position_embeddings", None)
+        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        limits = (getattr(self.config, name, None) or 0 for name in names)
+        return next((limit for limit in limits if limit > 0), None)
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which LongRoPE, as in Phi, rotates all positions anew."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope[ORIGINAL_LENGTH] if rope.get("rope_type") == "longrope" else None
 
     def longest_sample(self, max_length: int) -> int:
         return min(max_length, self.position_limit or max_length)
@@ -143,7 +222,7 @@ class TargetInfo:
     def load_model(self, **options: Any) -> Any:
         """Load the weights with transformers."""
         # With use_kernels, builds from the hub would replace the kernels that were checked.
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = self._auto_class.from_pretrained(
             self.name, output_loading_info=True, use_kernels=False, **self._trust, **options
         )
         model, report = loaded
@@ -155,4 +234,4 @@ class TargetInfo:
         """Build the target's modules, without their weights."""
         config = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, **self._trust)
+            return self._auto_class.from_config(config, **self._trust)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._concurrency.compiling import compile_copy
 from .._concurrency.streams import LaunchThrottle, SideStream
-from .model import Target
+from .model import Target, residual_stream
 
 _PACKED_ATTENTION = "within_documents"  # transformers looks for a kernel if a name has "flash"
 _FLA_CHUNK = 64
@@ -41,7 +41,9 @@ class TapReader:
         self.device, model = target.device, self._target.model
         self._uploads = SideStream(self.device)
         self._throttle = LaunchThrottle(self.device, lead=12)
-        self._seen: dict[int | None, Tensor] = {}  # by layer; None is the head's input
+        self._seen: dict[int | None, Tensor] = {}  # by layer; None is the final norm's output
+        if with_final:
+            target.embed_and_head.known_transform()
         self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
             self._target.use_attention(_PACKED_ATTENTION, _attend_within_documents)
@@ -53,7 +55,7 @@ class TapReader:
         if self._target.layers is not None:
             for index, layer in enumerate(self._target.layers):
                 layer.register_forward_hook(functools.partial(self._after_layer, index))
-            model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+            self._target.backbone.register_forward_hook(self._after_backbone)
 
     @property
     def shortcoming(self) -> str | None:
@@ -68,7 +70,7 @@ class TapReader:
     def read(
         self, documents: Sequence[npt.NDArray[np.int32]]
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """Return each document's taps, [S, taps * hidden], and, if wanted, the head's input."""
+        """Return each document's taps, [S, taps * hidden], and, if wanted, the final states."""
         if len(documents) > 1 and not self.packs:
             return [states for document in documents for states in self.read([document])]
         lengths = list(map(len, documents))
@@ -89,13 +91,13 @@ class TapReader:
 
     def _after_layer(self, index: int, _layer: object, _inputs: object, output: Any) -> None:
         if index in self._taps:
-            self._seen[index] = (output[0] if isinstance(output, tuple) else output)[0]
+            self._seen[index] = residual_stream(output, self._target.info.config.hidden_size)
         if index == max(self._taps) and not self._with_final:
             raise _EarlyExit
         self._throttle.wait()
 
-    def _before_head(self, _head: object, inputs: tuple[Tensor, ...]) -> NoReturn:
-        self._seen[None] = inputs[0][0]
+    def _after_backbone(self, _backbone: object, _inputs: object, output: Any) -> NoReturn:
+        self._seen[None] = output[0][0]
         raise _EarlyExit
 
 

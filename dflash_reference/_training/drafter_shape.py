@@ -20,6 +20,9 @@ def drafter_config(
 ) -> DrafterConfig:
     """Build a new drafter's config. It must not inherit the target's partial or scaled RoPE."""
     source, depth = target.config, target.config.num_hidden_layers
+    if depth < 2:
+        raise InputError(f"{target.name} cannot have a drafter: it has only one layer")
+    target.check_embed_and_head()
     taps = tuple(config.taps or spread_taps(depth, recipe.taps))
     if not all(0 <= tap < depth - 1 for tap in taps):
         raise InputError(
@@ -34,6 +37,7 @@ def drafter_config(
     heads, key_heads, head_dim = attention_shape(source)
     width = getattr(source, "intermediate_size", None)
     rope = getattr(source, "rope_parameters", None) or {}
+    positions = getattr(source, "max_position_embeddings", None) or 0
     return DrafterConfig(
         hidden_size=source.hidden_size,
         vocab_size=source.vocab_size,
@@ -48,7 +52,7 @@ def drafter_config(
         target_layer_ids=taps,
         num_target_layers=depth,
         rope_theta=float(rope.get("rope_theta", 1e6)),
-        max_position_embeddings=getattr(source, "max_position_embeddings", None) or 32768,
+        max_position_embeddings=positions if positions > 0 else 32768,
     )
 
 
@@ -73,12 +77,21 @@ def attention_shape(source: Any) -> tuple[int, int, int]:
 def _mask_token(chosen: int | None, target: TargetInfo, samples: TokenStore) -> int:
     """Choose the mask token: an existing embedding row that text never uses."""
     tokenizer, rows = target.tokenizer, target.config.vocab_size
+    used = samples.used_tokens
     if chosen is not None:
         if chosen >= rows:
             raise InputError(f"--mask-token-id must be below the target's vocabulary size, {rows}")
+        # Not an error, since a run that resumes passes the token that it began with.
+        if chosen in target.stop_tokens or used[chosen]:
+            _log.warning(
+                "--mask-token-id %d is %r, which %s. The drafter cannot tell it from a masked slot: "
+                "leave the flag out to get an unused token.",
+                chosen,
+                tokenizer.decode([chosen]),
+                "ends the target's turn" if chosen in target.stop_tokens else "occurs in the data",
+            )
         return chosen
-    used = samples.used_tokens
-    roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    roles = {tokenizer.bos_token_id, tokenizer.pad_token_id, *target.stop_tokens}
     special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
     for token in (tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)):
         if token is not None and token < rows and not used[token] and token not in roles:
