@@ -3,9 +3,9 @@
     python tools/sweep_targets.py results.json [FAMILY ...]
 
 A family is `exact` if it trains, regenerates and decodes as its own uncached forward pass does, or
-`refused` if `train` raises a one-line `InputError`. It is `unbuilt` if this script cannot make a tiny
-model of it. Anything else has `failed`, and the exit status is 1. The file keeps the outcomes, and
-without names only the families that it lacks, or that failed or were unbuilt, run again.
+`refused` if `train` raises a one-line `InputError`. It is `unbuilt` if this script cannot make a
+tiny model of it. Anything else has `failed`, and the exit status is 1. The file keeps the outcomes,
+and without names only the families that it lacks, or that failed or were unbuilt, run again.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,7 @@ def check_answers(folder: Path, target: Target, model: Any, drafter: Path) -> No
         assert batched.ids == answer, "a padded batch differs"
         text = tokenizer.decode(answer).strip("\N{REPLACEMENT CHARACTER}").strip()
         assert not text or any(text in each for each in written), "regenerate differs"
-    assert sum(speculator.speculate(prompt, NEW_TOKENS), []) == ids, "speculation differs"
+    assert list(chain(*speculator.speculate(prompt, NEW_TOKENS))) == ids, "speculation differs"
     assert speculator.decode_plainly(prompt, NEW_TOKENS) == ids, "plain decoding differs"
 
     sampler, seeds = Sampler(temperature=1.0), [0, 1]

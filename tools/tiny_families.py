@@ -41,7 +41,8 @@ SIZES = {
     r".*_heads|n_head": 4,
     r".*(intermediate|ffn|_ff|dff|feed_forward|mlp_dim|d_inner|moe_hidden|expert_dim).*": 48,
     r".*_rank|.*lowrank|.*state_size|mamba_d_state|rotary_dim|hidden_size_per_layer_input": 8,
-    r".*(hidden|embedding|embed|emb|proj|projection|model|adapter_(in|out)(put)?)_(size|dim)|d_model|n_embd|lru_width": 64,
+    r".*(hidden|embedding|embed|emb|proj|projection|model)_(size|dim)": 64,
+    r"d_model|n_embd|lru_width|adapter_(in|out)(put)?_(size|dim)": 64,
     r"(sliding_|attention_|keep_)?window(_size)?|attention_chunk_size|local_attention": WINDOW,
     r"index_topk|indexer_budget": WINDOW,
     r"(mamba_)?chunk_size": 16,
@@ -63,8 +64,8 @@ def _rope(**parameters: Any) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **parameters}}
 
 
-_MROPE = ["cosmos3_edge", "glm4v", "glm_ocr", "hy_v4_vl", "paddleocr_vl", "qwen2_5_omni", "qwen2_5_vl", "qwen2_vl"]
-_MROPE = [f"{name}_text" for name in _MROPE]
+_MROPE = ["cosmos3_edge", "glm4v", "glm_ocr", "hy_v4_vl", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl"]
+_MROPE = [f"{name}_text" for name in (*_MROPE, "qwen2_5_omni")]
 _IMAGE_TOKENS = {"<image>": 270, "IMGIMGBZ": 271, "<|extra_200|>": 272}
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 128}
@@ -73,9 +74,9 @@ _LONGROPE = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_type": "
 # By model type, of a whole config or of a part.
 FIXES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(_MROPE, _rope(mrope_section=[2, 3, 3])),
-    **dict.fromkeys(["chameleon", "emu3"], {"vocabulary_map": _IMAGE_TOKENS}),
-    **dict.fromkeys(["chameleon_vqgan", "emu3_vqgan", "janus_vqgan"], {"base_channels": 32}),
-    **dict.fromkeys(["molmo2_adapter", "molmo3_adapter"], {"vision_feature_layer": [0]}),
+    **{name: {"vocabulary_map": _IMAGE_TOKENS} for name in ["chameleon", "emu3"]},
+    **{name: {"base_channels": 32} for name in ["chameleon_vqgan", "emu3_vqgan", "janus_vqgan"]},
+    **{name: {"vision_feature_layer": [0]} for name in ["molmo2_adapter", "molmo3_adapter"]},
     "apertus1p5_vision_tokenizer": {"base_channels": 32, "codebook_size": 8},
     "apertus1p5": {"image_token_offset": 272, "audio_token_offset": 280},
     "bamba": {"attn_layer_indices": [1, 3]},

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from .._base.errors import InputError, one_line
 from .counts import BadRow
 from .files import NOT_TEXT, is_text
-from .rows import REASONING_KEYS, Conversation, Message
+from .messages import Message
+from .rows import REASONING_KEYS, Conversation
 
 _log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._base.copies import safe_copies
 from .._base.errors import InputError
 from .config import DrafterConfig
 from .layers import KeysValues, Layer
@@ -69,6 +70,7 @@ class EmbedAndHead:
         logits = self.head @ hidden.T
         return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
 
+    @safe_copies()
     def to(self, device: torch.device, dtype: torch.dtype) -> "EmbedAndHead":
         embedding = self.embedding.to(device, dtype)
         head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)

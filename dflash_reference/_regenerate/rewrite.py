@@ -5,7 +5,8 @@ import hashlib
 from collections.abc import Sequence
 
 from .._data.chat import CUT_OFF
-from .._data.rows import Conversation, Message
+from .._data.messages import Message
+from .._data.rows import Conversation
 
 
 class Rewrite:

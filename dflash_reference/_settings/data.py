@@ -14,6 +14,7 @@ class DataSettings(Settings):
     prompt_column: str | None = setting(None, "the column that holds the prompt")
     response_column: str | None = setting(None, "the column that holds the answer")
     text_column: str | None = setting(None, "the column that holds plain text")
+    encoding: str | None = setting(None, "of text files that have no BOM", shown="UTF-8")
     skip_malformed: bool = setting(False, "count and leave out malformed rows, instead of stopping")
 
     def __post_init__(self) -> None:

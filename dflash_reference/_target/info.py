@@ -19,6 +19,7 @@ from .._data.chat import ChatFormat
 from .._data.rows import Conversation
 from .._drafters.backbone import LogitTransform
 from .._drafters.config import ORIGINAL_LENGTH, DrafterConfig
+from .adapters import find_adapter, is_adapter_key
 from .kernels import FLA, Kernel, inspect_kernels
 from .logit_transform import measure_logit_transform
 from .tokenizer import load_tokenizer
@@ -86,26 +87,32 @@ class TargetInfo:
         self.name = str(folder.resolve() if os.path.isdir(folder) else name)
         self._trust: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         with loading_target(self.name):
-            whole = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
-            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
+            self.adapter = find_adapter(self.name)
+            self.base = self.adapter.base if self.adapter else self.name
+            words = self.adapter.tokenizer if self.adapter else self.name
+            whole = transformers.AutoConfig.from_pretrained(self.base, **self._trust)
+            self.stored_config, _ = transformers.PreTrainedConfig.get_config_dict(self.base)
             own_classes = self.stored_config.get("auto_map", {}) if trust_remote_code else {}
             remote = own_classes.get("AutoModelForCausalLM")
             self._auto_class, classes = _auto_class_for(whole, bool(remote))
             self.config: Any = _text_config(whole)
-            tokenizer = load_tokenizer(self.name, trust_remote_code)
+            tokenizer = load_tokenizer(words, trust_remote_code)
             if remote:
-                model_class: Any = get_class_from_dynamic_module(remote, self.name)
+                model_class: Any = get_class_from_dynamic_module(remote, self.base)
             else:
                 model_class = classes[type(whole)]
         self.modeling = importlib.import_module(model_class.__module__)
         self._model_type = None if remote else whole.model_type.removesuffix("_text")
+        if self.adapter and self.adapter.vocab_size:
+            self.config.vocab_size = self.adapter.vocab_size
+        self.quantization: dict[str, Any] = self.stored_config.get("quantization_config") or {}
         self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, thinking)
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """Those of the generation config and the tokenizer, and the template's end of turn."""
         try:
-            generation = transformers.GenerationConfig.from_pretrained(self.name)
+            generation = transformers.GenerationConfig.from_pretrained(self.base)
             listed = generation.eos_token_id
         except OSError:  # there is no such file
             listed = self.stored_config.get("eos_token_id")
@@ -125,20 +132,15 @@ class TargetInfo:
         if self.is_checked:
             return
         with loading_target(self.name):
-            model, config = self.skeleton(), self.config
-            parts = {
-                "embedding": model.get_input_embeddings(),
-                "head": model.get_output_embeddings(),
-            }
-        for name, part in parts.items():
+            model = self.skeleton()
+            parts = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, part in zip(("embedding", "head"), parts, strict=True):
             shape = getattr(getattr(part, "weight", None), "shape", ())
-            if len(shape) != 2 or shape[0] < min(config.vocab_size, len(self.tokenizer)):
-                problem = f"its {name} is not one matrix with a row for each token"
-            elif shape[1] != config.hidden_size:
-                problem = f"its {name} has another width than its layers"
-            else:
-                continue
-            raise InputError(f"{self.name} cannot have a drafter: {problem}")
+            if shape[1:] != (self.config.hidden_size,):
+                raise InputError(
+                    f"{self.name} cannot have a drafter: it has no {name} that is one matrix, as "
+                    "wide as its layers"
+                )
 
     @property
     def position_limit(self) -> int | None:
@@ -223,15 +225,15 @@ class TargetInfo:
         """Load the weights with transformers."""
         # With use_kernels, builds from the hub would replace the kernels that were checked.
         loaded: Any = self._auto_class.from_pretrained(
-            self.name, output_loading_info=True, use_kernels=False, **self._trust, **options
+            self.base, output_loading_info=True, use_kernels=False, **self._trust, **options
         )
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if not is_adapter_key(key)):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}")
         return model
 
     def skeleton(self) -> Any:
         """Build the target's modules, without their weights."""
-        config = transformers.AutoConfig.from_pretrained(self.name, **self._trust)
+        config = transformers.AutoConfig.from_pretrained(self.base, **self._trust)
         with torch.device("meta"):
             return self._auto_class.from_config(config, **self._trust)

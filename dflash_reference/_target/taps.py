@@ -47,7 +47,7 @@ class TapReader:
         self.packs = target.layers is not None and target.info.can_pack(self.device)
         if self.packs:
             self._target.use_attention(_PACKED_ATTENTION, _attend_within_documents)
-        if fuse and target.info.is_checked:
+        if fuse and target.is_plain and target.info.is_checked:
             for module in model.modules():
                 if type(module).__name__.endswith(_ROW_WISE):
                     forward = functools.partial(fuse(type(module).forward), module)
@@ -91,13 +91,14 @@ class TapReader:
 
     def _after_layer(self, index: int, _layer: object, _inputs: object, output: Any) -> None:
         if index in self._taps:
-            self._seen[index] = residual_stream(output, self._target.info.config.hidden_size)
+            width = self._target.info.config.hidden_size
+            self._seen[index] = residual_stream(output, width).to(self.device)
         if index == max(self._taps) and not self._with_final:
             raise _EarlyExit
         self._throttle.wait()
 
     def _after_backbone(self, _backbone: object, _inputs: object, output: Any) -> NoReturn:
-        self._seen[None] = output[0][0]
+        self._seen[None] = output[0][0].to(self.device)
         raise _EarlyExit
 
 
