@@ -145,10 +145,15 @@ def check_padding(target: Target, model: Any) -> None:
 def check_answers(folder: Path, target: Target, model: Any, drafter: Path) -> None:
     """`regenerate` in a batch, plain and speculative decoding all equal an uncached loop."""
     tokenizer, out = target.info.tokenizer, folder / "answers.jsonl"
-    dflash_reference.regenerate(
-        folder / "target", folder / "data.jsonl", out, max_new_tokens=NEW_TOKENS, device="cpu"
-    )
-    written = [json.loads(line)["messages"][-1]["content"] for line in out.read_text().splitlines()]
+    try:
+        dflash_reference.regenerate(
+            folder / "target", folder / "data.jsonl", out, max_new_tokens=NEW_TOKENS, device="cpu"
+        )
+        lines = out.read_text().splitlines()
+    except InputError as error:  # a random model may write only bytes that are no text
+        assert "answer is empty" in str(error), error
+        lines = []
+    written = [json.loads(line)["messages"][-1]["content"] for line in lines]
     speculator = Speculator(target, load_drafter(drafter).drafter)
     prompts = [tokenizer.encode(f"<start>u:{each}<end>\n<start>a:") for each in QUESTIONS]
     for prompt, batched in zip(prompts, complete(target, prompts, NEW_TOKENS), strict=True):

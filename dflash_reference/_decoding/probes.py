@@ -86,7 +86,10 @@ def pads_exactly(target: Target) -> bool:
         generate_padded(target, [ids[:7].tolist(), 2 * ids.tolist()], follow_ids, 6, ())
         return torch.stack(logits)
 
-    if target.info.is_checked or _is_exact(target, in_padded_row):
+    # BART's kind has a table of positions that counts the padding. Rounding could hide that.
+    has_table = any(name.endswith("embed_positions") for name, _ in target.model.named_modules())
+    counts_padding = has_table and not target.positions(0, 1)
+    if target.info.is_checked or (not counts_padding and _is_exact(target, in_padded_row)):
         return True
     _log.warning(
         "This target gives other results in a padded batch in this transformers, so it answers one "

@@ -75,6 +75,10 @@ class Target:
         """Share the weights but not the modules, some of which change their buffers as they run."""
         other = copy.copy(self)
         other.model = copy_modules(self.model)
+        for module in other.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if name.endswith("inv_freq"):  # which LongRoPE overwrites for each length
+                    setattr(module, name, buffer.clone())
         return other
 
     def use_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> None:

@@ -7,8 +7,11 @@ import torch
 from dflash_reference import InputError, evaluate, generate, train
 from dflash_reference._decoding import kv_cache
 from dflash_reference._decoding.compare import compare
+from dflash_reference._decoding.generation import complete
+from dflash_reference._decoding.probes import pads_exactly
+from dflash_reference._decoding.sampler import Sampler
 from dflash_reference._decoding.speculator import Speculator
-from dflash_reference._decoding.target_runner import StaticRunner
+from dflash_reference._decoding.target_runner import DynamicRunner, StaticRunner
 from dflash_reference._drafters.backbone import Drafts
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
@@ -30,8 +33,8 @@ class Scripted(Speculator):
         self._mistakes, self._stop_tokens, self.blocks = itertools.cycle(mistakes), set(), {}
         self.expected = list(PROMPT)
         for _ in range(45):  # no cache, so that it cannot share a fault with ours
-            ids = torch.tensor([self.expected], device=target.device)
-            self.expected.append(int(target.model(ids, use_cache=False).logits[0, -1].argmax()))
+            ids = torch.tensor(self.expected, device=target.device)
+            self.expected.append(int(target.logits(ids)[-1].argmax()))
 
     def _propose(self, anchor):
         block = self._draft_runner.draft(anchor).clone()
@@ -189,6 +192,39 @@ def test_a_wrong_target_or_an_overlong_request_is_refused(configure, target_fold
         generate(drafter, "Hello", max_new_tokens=90)
 
 
-def test_a_target_that_forgets_its_cache_in_a_block_is_refused(configure, data):
-    with pytest.raises(InputError, match="cannot verify drafts"):
-        evaluate(train(configure("mamba", steps=0)), data, limit=1)
+@pytest.mark.parametrize(
+    ("kind", "warning"),
+    [
+        *((kind, "") for kind in ("gemma4", "gemma4_moe_nested", "mistral3", "qwen3_vl")),
+        ("mamba", "one token at a time"),
+        ("no_cache", "runs the whole text"),
+    ],
+)
+def test_other_families_are_exact_and_say_if_they_are_slow(target_folder, kind, warning, caplog):
+    target = load(target_folder(kind))
+    complete(target, [PROMPT, PROMPT[:3]], 2)  # which must leave nothing behind
+    assert_exact(Scripted(target, MISTAKES))
+    logged = [each.message for each in caplog.records if each.name.startswith("dflash")]
+    assert any(warning in each for each in logged) if warning else not logged
+
+
+def test_logits_stay_exact_where_longrope_rotates_all_positions_anew(target_folder):
+    target, text = load(target_folder("phi3_longrope")), torch.arange(40, 80)
+    runner, done = DynamicRunner(target, [0]), 24
+    runner.start(text[:done].tolist(), with_taps=True)
+    for kept in (3, 2, 4, 1):  # the second block passes position 30, and is rolled back before it
+        logits = runner.verify(text[done : done + 4]).logits
+        for row, found in enumerate(logits):
+            assert distance(found, target.logits(text[: done + row + 1])[-1]) < 1e-4
+        runner.keep(kept)
+        done += kept
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_vl", "rwkv", "phi3_longrope"])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_of_a_batch_gets_the_answer_that_it_gets_alone(target_folder, kind, temperature):
+    target, sampler = load(target_folder(kind)), Sampler(temperature)
+    prompts = [PROMPT[:2], PROMPT * 3]
+    alone = [complete(target, [prompts[row]], 8, sampler, [row])[0] for row in (0, 1)]
+    assert complete(target, prompts, 8, sampler, [0, 1]) == alone
+    assert pads_exactly(target) == (kind != "rwkv")

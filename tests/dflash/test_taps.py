@@ -47,6 +47,7 @@ def test_each_document_gets_what_it_would_get_alone(target_folder, kind):
 @pytest.mark.parametrize(("with_final", "layers"), [(False, [0, 1]), (True, [0, 1, 2, 3])])
 def test_no_logits_no_needless_layer_and_no_padding(target_folder, kind, with_final, layers):
     target, seen = Target.load(TargetInfo(target_folder(kind)), Placement(CPU, torch.float32)), []
+    assert target.embed_and_head.transform  # which is verified once, by a whole pass
     for index, layer in enumerate(target.layers):
         layer.register_forward_pre_hook(lambda _, rows, i=index: seen.append((i, rows[0].shape[1])))
     target.model.get_output_embeddings().register_forward_hook(lambda *_: seen.append("logits"))

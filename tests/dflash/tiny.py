@@ -1,5 +1,6 @@
 """Tiny random targets, a byte-level tokenizer and a data set that is easy to learn."""
 
+import copy
 import json
 
 import torch
@@ -83,6 +84,57 @@ _MORE_TARGETS = {
 }
 
 
+_WINDOWED = {**_TEXT, "sliding_window": 16}
+_GEMMA_4 = {
+    **_WINDOWED,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    "num_kv_shared_layers": 2,
+}
+_GEMMA_4_MOE = {"enable_moe_block": True, "top_k_experts": 2, "num_kv_shared_layers": 0, **_EXPERTS}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 28}
+_TOWER |= {"num_attention_heads": 2, "patch_size": 14}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+_PHI = {**_TEXT, "head_dim": 8, "pad_token_id": None, "rope_parameters": _LONGROPE}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 16}
+_SMALL = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4}
+# Each is a model type and its config.
+_FAMILIES = {
+    "gemma4": ("gemma4_text", _GEMMA_4),
+    "gemma4_moe_nested": ("gemma4", {"text_config": _GEMMA_4 | _GEMMA_4_MOE}),
+    "gemma3n": ("gemma3n_text", _GEMMA_4),
+    # This wrapper ignores the cap.
+    "gemma3_nested": (
+        "gemma3",
+        {"text_config": _WINDOWED | {"final_logit_softcapping": 3.0}, "vision_config": _TOWER},
+    ),
+    "mistral3": ("mistral3", {"text_config": _TEXT, "vision_config": _TOWER}),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {"text_config": _TEXT, "vision_config": _VISION | {"deepstack_visual_indexes": []}},
+    ),
+    "granite": ("granite", _TEXT | {"logits_scaling": 16.0}),
+    "cohere": ("cohere", _TEXT | {"logit_scale": 0.25}),
+    "minicpm3": ("minicpm3", _TEXT | _LATENT | {"dim_model_base": 8}),
+    "phi3_longrope": ("phi3", _PHI | {"original_max_position_embeddings": 30}),
+    "rwkv": ("rwkv", _SMALL),
+    "no_cache": ("openai-gpt", _SMALL | {"n_head": 2, "initializer_range": 0.2}),
+    "bert_decoder": ("bert", _TEXT | {"is_decoder": True}),
+    "bert": ("bert", _TEXT),
+    "opt_projected": ("opt", _TEXT | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
+}
+
+
+def _family(model_type, values):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
+    if "text_config" in values:
+        return transformers.AutoModelForImageTextToText.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def _mamba():
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}
     return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes, initializer_range=0.5))
@@ -101,7 +153,8 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def save_target(kind, folder):
     torch.manual_seed(0)
-    {**TARGETS, **_MORE_TARGETS, "mamba": _mamba}[kind]().save_pretrained(folder)
+    builders = {**TARGETS, **_MORE_TARGETS, "mamba": _mamba}
+    (_family(*_FAMILIES[kind]) if kind in _FAMILIES else builders[kind]()).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
