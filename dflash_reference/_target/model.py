@@ -22,6 +22,8 @@ from .kernels import bind_kernels
 from .placement import Placement
 from .weights import copy_modules, is_plain
 
+_PROBE_TEXT = "The river runs from the hills, past two small towns, and down to the sea. "
+
 
 class _Layout(NamedTuple):
     layers: str | None  # the list of layers, if hooks on it and on its owner see the hidden states
@@ -111,8 +113,11 @@ class Target:
         return {*self.info.stop_tokens, *tokens} - {None}
 
     def probe_ids(self, length: int) -> Tensor:
-        """Make ids to try the model on. The first and last may stand for padding or images."""
-        return (torch.arange(length, device=self.device) % 64 + 64) % self.info.config.vocab_size
+        """Make ids to try the model on. Plain text, as on noise it would amplify rounding."""
+        tokenizer = self.info.tokenizer
+        start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        ids = start + tokenizer.encode(_PROBE_TEXT, add_special_tokens=False) * length
+        return torch.tensor(ids[:length], device=self.device) % self.info.config.vocab_size
 
     def agree(self, found: Tensor, expected: Tensor) -> bool:
         """Whether two computations of the same logits differ only by rounding.
@@ -164,7 +169,9 @@ class Target:
         finals: list[Any] = []
         with self.backbone.register_forward_hook(lambda _, __, output: finals.append(output[0])):
             output = self.model(input_ids=ids[None].to(self.device), **options)
-        return output, (finals if self._layout.layers else output.hidden_states)[-1][0]
+        return output, (finals if self._layout.layers else output.hidden_states)[-1][0].to(
+            self.device
+        )
 
     def _find_layout(self, length: int) -> _Layout:
         """Compare what hooks see with the hidden states that the model reports.
