@@ -18,7 +18,7 @@ from .._target.placement import place_for_decoding
 from .draft_runner import DraftRunner
 from .generation import decode_prompt, through_stop
 from .sampler import Sampler
-from .target_runner import DynamicRunner, StaticRunner, TargetRunner, check_block_verification
+from .target_runner import DynamicRunner, StaticRunner, TargetRunner
 
 _log = logging.getLogger(__name__)
 
@@ -132,7 +132,6 @@ def load_speculator(
     make_current(device := placement.device)
     info.check_kernels(placement.devices, allow_slow=True)
     target = Target.load(info, placement)
-    check_block_verification(target)
     sampler = _sampler(settings, device)
     return Speculator(
         target, drafter.to(device, placement.dtype), sampler, settings.cuda_graphs

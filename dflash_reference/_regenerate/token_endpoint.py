@@ -3,12 +3,9 @@
 Through `chat/completions`, each server rewrites tools, reasoning and roles in its own way.
 """
 
-import contextlib
 import dataclasses
 import re
 from typing import Any
-
-import transformers
 
 from .._data.messages import Message
 from .._data.rows import Conversation
@@ -26,7 +23,8 @@ class TokenEndpoint:
     """The answer is the text that the target wrote, with its special tokens, as in process."""
 
     def __init__(self, client: Client, target: TargetInfo) -> None:
-        self._client, self._target, self.stops = client, target, _stop_tokens(target)
+        self._client, self._target = client, target
+        self.stops = set(target.tokenizer.convert_ids_to_tokens(list(target.stop_tokens))) - {None}
         added = target.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special}
         self._verbatim = {
@@ -73,13 +71,3 @@ class TokenEndpoint:
             if not 0 < room < request["max_tokens"]:
                 raise
         return await self._client.ask(request | {"max_tokens": room})
-
-
-def _stop_tokens(target: TargetInfo) -> set[str]:
-    """Return the tokens that end an answer, as text."""
-    listed = getattr(target.config, "eos_token_id", None)
-    with contextlib.suppress(OSError):  # the file is optional
-        listed = transformers.GenerationConfig.from_pretrained(target.name).eos_token_id
-    ids = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
-    tokens = target.tokenizer.convert_ids_to_tokens(ids)
-    return set(filter(None, [*tokens, target.tokenizer.eos_token, target.chat._end_of_turn[0]]))

@@ -1,5 +1,6 @@
 """Loads a target's embedding, final norm and head, and reads nothing else of its checkpoint."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
@@ -54,7 +55,8 @@ def load_without_layers(info: TargetInfo, dtype: torch.dtype) -> OuterModules:
         )
         if embedding.weight.shape[1] != info.config.hidden_size:
             raise ValueError("its embedding has another width than its layers")
-        return OuterModules(Placement(torch.device("cpu"), dtype).embed_and_head(model), norm)
+        frozen = Placement(torch.device("cpu"), dtype).embed_and_head(model)
+    return OuterModules(dataclasses.replace(frozen, transform=info.logit_transform), norm)
 
 
 def _final_norm(model: Any, info: TargetInfo) -> nn.Module | None:
