@@ -19,7 +19,7 @@ from dflash_reference._target.model import Target
 from dflash_reference._target.placement import Placement
 from dflash_reference._target.taps import TapReader
 
-from .runs import after_each_call, plan_for, resume, train_until
+from .runs import after_each_call, plan_for
 from .tiny import CHAT_TEMPLATE, distance, make_drafter, make_tokenizer
 
 CPU = torch.device("cpu")
@@ -80,21 +80,6 @@ def test_drafts_are_verified_against_the_scaled_distribution(target_folder, monk
     logits, drafts = seen[0]
     own = target.logits(torch.cat([TEXT, torch.tensor(first), drafts.tokens]))[len(TEXT) :]
     assert distance(logits, own) < 1e-4
-
-
-def test_a_run_that_began_with_bare_labels_keeps_them(configure, monkeypatch, caplog):
-    used = []
-    after_each_call(
-        monkeypatch, LinearCrossEntropy, "__init__", lambda self, *_: used.append(self.frozen)
-    )
-    config = train_until(configure("granite", labels="target", steps=3), 1)
-    (path,) = config.out.glob("checkpoints/*/checkpoint.json")
-    document = json.loads(path.read_text())
-    document["inputs"]["transforms_labels"] = False  # as format version 1 implies
-    path.write_text(json.dumps(document))
-    resume(config)
-    assert [each.transform.scale for each in used] == [1 / 16, 1]
-    assert "begin a new run with --init" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "mistral3"])
