@@ -46,10 +46,10 @@ def write_answers(
         if batcher:
             written = batcher.answer(own, new_tokens)
         else:
-            completions, stop = complete(target, own, new_tokens), sorted(target.stop_tokens)[:1]
+            completions = complete(target, own, new_tokens)
             written = [
-                AnswerWithStates(prompt, ids if is_cut else ids + stop, is_cut, None)
-                for prompt, (ids, is_cut) in zip(own, completions, strict=True)
+                AnswerWithStates(prompt, ids if stop is None else [*ids, stop], stop is None, None)
+                for prompt, (ids, stop) in zip(own, completions, strict=True)
             ]
         answers.update(zip(batch, written, strict=True))
     on_progress(len(answers), len(prompts))
@@ -81,7 +81,7 @@ class _StaticBatcher:
             return frozen.logits(self._advance(batch, tokens[:, None], positions[:, None])[:, 0])
 
         logits = frozen.logits(batch.states[torch.arange(len(prompts)), positions, -width:])
-        rows, answers = decode(logits, step, Sampler(), new_tokens, stop_tokens), []
+        rows, answers = decode(logits, step, Sampler().sample, new_tokens, stop_tokens), []
         for prompt, ids, states in zip(prompts, rows, batch.states.cpu(), strict=True):
             states = states[: len(prompt) + len(ids)]
             kept = HiddenStates([states[:, :-width]], [states[:, -width:]])
