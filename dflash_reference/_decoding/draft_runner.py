@@ -78,7 +78,11 @@ class DraftRunner:
 
 
 def _with_fused_rotation(drafter: Drafter) -> Drafter:
-    from .fused_rope import norm_and_rotate
+    from .fused_norm import rms_norm
+
+    def norm_and_rotate(norm: Any, heads: Tensor, rotation: Rotation) -> Tensor:
+        by_row = heads.transpose(0, 1)
+        return rms_norm(by_row, norm.weight, norm.eps, rotation=rotation).transpose(0, 1)
 
     fused = copy.deepcopy(drafter, {id(weight): weight for weight in drafter.parameters()})
     for layer in fused.layers:

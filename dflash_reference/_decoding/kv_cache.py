@@ -89,12 +89,14 @@ class StaticKVCache:
 def with_external_cache(target: Target) -> Target:
     """Copy a target, so that its layers call the `attend` that each forward pass is given.
 
-    `attend(layer, query, key, value, scale)` keeps the KV cache, in place of transformers.
+    `attend(layer, query, key, value, scale)` keeps the KV cache, in place of transformers. A layer
+    with a sliding window also passes `window`.
     """
 
     def delegate(module: Any, *inputs: Tensor, scaling: float, **given: Any) -> tuple[Tensor, None]:
         query, key, value, _mask = inputs
-        return given["attend"](module.layer_idx, query, key, value, scaling), None
+        sliding = {"window": window} if (window := given.get("sliding_window")) else {}
+        return given["attend"](module.layer_idx, query, key, value, scaling, **sliding), None
 
     copy = target.shallow_copy()
     copy.use_attention("external_kv_cache", delegate)

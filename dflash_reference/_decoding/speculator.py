@@ -18,6 +18,7 @@ from .._target.placement import place_for_decoding
 from .draft_runner import DraftRunner
 from .generation import decode_prompt, through_stop
 from .sampler import Sampler
+from .static_layers import can_replay
 from .target_runner import DynamicRunner, StaticRunner, TargetRunner
 
 _log = logging.getLogger(__name__)
@@ -35,6 +36,11 @@ class Speculator:
         use_graphs = graphs and target.device.type == "cuda" and _has_triton()
         self._draft_runner = DraftRunner(drafter, self._frozen.embedding, use_graphs)
         self._target_runner = _runner_for(target, drafter, use_graphs)
+
+    @property
+    def replays_target(self) -> bool:
+        """Whether the target's passes run in CUDA graphs."""
+        return isinstance(self._target_runner, StaticRunner)
 
     def speculate(self, prompt: list[int], max_new_tokens: int) -> Iterator[list[int]]:
         """Yield the token that the prefill gives, and then the tokens of each verification pass."""
@@ -106,7 +112,7 @@ def _has_triton() -> bool:
 def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRunner:
     taps = drafter.config.target_layer_ids
     if use_graphs:
-        if target.has_static_cache:
+        if can_replay(target):
             return StaticRunner(target, taps, drafter.config.block_size)
         _log.warning(
             "This kind of target decodes without CUDA graphs here, so it is slow with and without "
@@ -130,12 +136,12 @@ def load_speculator(
         info, settings, sum(each.nbytes for each in drafter.parameters())
     )
     make_current(device := placement.device)
-    info.check_kernels(placement.devices, allow_slow=True)
     target = Target.load(info, placement)
-    sampler = _sampler(settings, device)
-    return Speculator(
-        target, drafter.to(device, placement.dtype), sampler, settings.cuda_graphs
-    ), prompts
+    drafter, sampler = drafter.to(device, placement.dtype), _sampler(settings, device)
+    speculator = Speculator(target, drafter, sampler, settings.cuda_graphs)
+    if not speculator.replays_target:  # the graphs bring kernels of their own
+        info.check_kernels(placement.devices, allow_slow=True)
+    return speculator, prompts
 
 
 def _sampler(settings: SpeculationSettings, device: torch.device) -> Sampler:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from .._target.model import Pass, Target
 from .kv_cache import KeyRanges, StaticKVCache, with_external_cache
+from .layer_ops import LayerOps, triton_ops
 from .probes import CacheUse, cache_use
+from .static_layers import replace_layers
 
 # Accepted tokens that may ride along with each block. On a GPU, more rows cost next to nothing.
 _MAX_PENDING = {"cpu": 8, "cuda": 48}
@@ -117,25 +118,23 @@ class DynamicRunner:
 
 
 class StaticRunner:
-    """A `TargetRunner` with a static KV cache and CUDA graphs, for dense Llamas and Qwens."""
+    """A `TargetRunner` with a static KV cache and CUDA graphs, for a target that `can_replay`."""
 
     def __init__(self, target: Target, taps: Sequence[int], block_size: int) -> None:
         self._target, self._taps, self._block_size = with_external_cache(target), taps, block_size
-        for module in self._target.model.modules():
-            if type(module).__name__.endswith("RMSNorm"):  # one kernel in place of seven
-                weight, eps = module.weight, module.variance_epsilon
-                module.forward = functools.partial(
-                    F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps
-                )
-        layers, embedding = target.layers, target.embed_and_head.embedding
-        shape = len(layers), target.info.config.num_key_value_heads, layers[0].self_attn.head_dim
-        self._cache = StaticKVCache(*shape, embedding, use_graphs=target.device.type == "cuda")
+        on_gpu = target.device.type == "cuda"
+        ops = triton_ops() if on_gpu else LayerOps()
+        self._recurrent = replace_layers(self._target, block_size, ops)
+        attention = [layer.self_attn for layer in target.layers if hasattr(layer, "self_attn")]
+        self._cache_layers = {module.layer_idx: index for index, module in enumerate(attention)}
+        shape = len(attention), target.info.config.num_key_value_heads, attention[0].head_dim
+        self._cache = StaticKVCache(*shape, target.embed_and_head.embedding, use_graphs=on_gpu)
         self._length = 0
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
         self._length, ids = len(prompt), torch.tensor(prompt, device=self._target.device)
         self._cache.reserve(len(prompt))
-        return self._forward(ids, 0, with_taps=with_taps, last_only=True)
+        return self._forward(ids, 0, with_taps=with_taps, is_prompt=True)
 
     def step(self, token: Tensor) -> Tensor:
         logits = self._run("plain", token, 1, with_taps=False).logits
@@ -148,16 +147,29 @@ class StaticRunner:
 
     def keep(self, count: int) -> None:
         self._length += count
+        if self._recurrent:
+            self._recurrent.keep(count)
 
     def _run(self, name: str, ids: Tensor, size: int, with_taps: bool) -> Pass:
         self._cache.reserve(self._length + size)
-        forward = functools.partial(self._forward, with_taps=with_taps, last_only=False)
+        forward = functools.partial(self._forward, with_taps=with_taps, is_prompt=False)
         return self._cache.run(name, forward, size, ids, self._length)
 
-    def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, last_only: bool) -> Pass:
+    def _forward(self, ids: Tensor, start: Tensor | int, with_taps: bool, is_prompt: bool) -> Pass:
+        """Repeating a pass changes nothing, as the warm-up before a capture needs."""
         positions = start + torch.arange(len(ids), device=ids.device)
-        ranges = KeyRanges(positions, torch.zeros_like(positions), positions + 1)
-        attend = functools.partial(self._cache.attend, ranges)
+
+        @functools.cache
+        def ranges(window: int | None) -> KeyRanges:
+            end = positions + 1
+            first = (end - window).clamp(min=0) if window else torch.zeros_like(end)
+            return KeyRanges(positions, first, end)
+
+        def attend(layer: int, *inputs: Any, window: int | None = None) -> Tensor:
+            return self._cache.attend(ranges(window), self._cache_layers[layer], *inputs)
+
         options = {"use_cache": False, "position_ids": positions[None], "attend": attend}
+        # A config that asks for the routers' logits would have their training loss computed.
+        options |= {"is_prompt": is_prompt, "output_router_logits": False}
         taps = self._taps if with_taps else ()
-        return self._target.advance(ids, None, taps, last_only=last_only, **options)[0]
+        return self._target.advance(ids, None, taps, last_only=is_prompt, **options)[0]

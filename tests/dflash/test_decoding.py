@@ -31,10 +31,12 @@ class Scripted(Speculator):
         self.drafter = make_drafter(target_layer_ids=(0,), **shape).to(target.device)
         super().__init__(target, self.drafter)
         self._mistakes, self._stop_tokens, self.blocks = itertools.cycle(mistakes), set(), {}
+        # On a GPU, flash-linear-attention would round float32 to 10 bits in its products.
+        self.reference = target if target.device.type == "cpu" else load(target.info.name)
         self.expected = list(PROMPT)
         for _ in range(45):  # no cache, so that it cannot share a fault with ours
-            ids = torch.tensor(self.expected, device=target.device)
-            self.expected.append(int(target.logits(ids)[-1].argmax()))
+            logits = self.reference.logits(torch.tensor(self.expected))
+            self.expected.append(int(logits[-1].argmax()))
 
     def _propose(self, anchor):
         block = self._draft_runner.draft(anchor).clone()
@@ -49,7 +51,7 @@ def load(folder, device="cpu"):
     return Target.load(TargetInfo(folder), Placement(torch.device(device), torch.float32))
 
 
-def assert_exact(speculator, tolerance=2e-3):
+def assert_exact(speculator):
     """The output is plain greedy's, and each block is the one that training would have filled."""
     target, expected = speculator.target, speculator.expected[: len(PROMPT) + 40]
     speculator.blocks.clear()
@@ -61,12 +63,12 @@ def assert_exact(speculator, tolerance=2e-3):
     ids, anchors = (
         torch.tensor(list(each), device=target.device) for each in (expected, speculator.blocks)
     )
-    taps, _ = target.hidden_states(ids, [0])
+    taps = speculator.reference.hidden_states(ids, [0])[0].to(target.device)
     trained = fill_blocks(
         speculator.drafter, taps, anchors, ids[anchors], target.embed_and_head.embedding
     )
     decoded = torch.cat(list(speculator.blocks.values()))
-    torch.testing.assert_close(decoded, trained, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(decoded, trained, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("kind", TARGETS)
@@ -83,11 +85,10 @@ def test_a_rollback_costs_a_hybrid_target_few_extra_passes(target_folder):
     assert len(passes) == 34 + 4
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5_nested"])
 def test_a_fixed_cache_is_exact_as_it_grows(target_folder, kind, monkeypatch):
     monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind)), MISTAKES)
-    assert speculator.target.info.has_static_cache
     speculator._target_runner = StaticRunner(speculator.target, [0], block_size=4)
     assert_exact(speculator)
     assert_exact(speculator)
@@ -101,14 +102,14 @@ def test_an_unusual_drafter_decodes_as_it_trained(target_folder, is_causal, devi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("kind", [*TARGETS, "qwen2", "qwen3_moe", "qwen3_5_moe"])
 def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
     monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 16)
     speculator = Scripted(load(target_folder(kind), "cuda"), MISTAKES)
-    for _ in range(2):  # flash-linear-attention rounds float32 to 10 bits in its products
-        assert_exact(speculator, tolerance=2e-2 if kind.startswith("qwen3_5") else 2e-3)
-    is_replayed = kind in ("llama", "qwen2", "qwen3")
-    assert isinstance(speculator._target_runner, StaticRunner) == is_replayed
+    assert_exact(speculator)
+    assert_exact(speculator)
+    is_replayed = kind != "gpt2"
+    assert speculator.replays_target == is_replayed
     assert ("without CUDA graphs" in caplog.text) != is_replayed
 
 
@@ -118,6 +119,7 @@ def test_decoding_is_exact_on_a_gpu(target_folder, kind, monkeypatch, caplog):
     [
         ((32, 8), 16, 128, torch.bfloat16),
         ((9, 3), 1, 64, torch.bfloat16),
+        ((24, 4), 16, 256, torch.bfloat16),
         ((7, 1), 33, 80, torch.float32),
         ((4, 4), 700, 256, torch.float32),
     ],
