@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dflash_reference._data.sources import Source
 from dflash_reference._data.token_store import Sample
-from dflash_reference._decoding.static_batch import write_answers
+from dflash_reference._decoding.answering import write_answers
 from dflash_reference._drafters.backbone import Drafter, EmbedAndHead
 from dflash_reference._drafters.masks import Blocks
 from dflash_reference._report.console import ProgressDisplay
@@ -44,7 +44,8 @@ def answer(
     path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         with ProgressDisplay("answer") as display:
-            answers = write_answers(target, prompts, ANSWER_TOKENS, taps, display.count)
+            limits = [ANSWER_TOKENS] * len(prompts)
+            answers = write_answers(target, prompts, limits, taps, display.count)
         cache.mkdir(parents=True, exist_ok=True)
         rows = [(each.ids, *(torch.cat(list(part)) for part in each.states)) for each in answers]
         torch.save(rows, path.with_suffix(".partial"))

@@ -18,7 +18,7 @@ from .._data.chat import CUT_OFF
 from .._data.messages import Message
 from .._data.rows import Conversation
 from .._data.sources import Source
-from .._decoding.static_batch import AnswerWithStates, write_answers
+from .._decoding.answering import AnswerWithStates, write_answers
 from .._drafters.config import DrafterConfig
 from .._formats.saving import save_drafter
 from .._report.console import ProgressDisplay
@@ -67,9 +67,9 @@ def run_demo(
         _log.info("1/3 The target answers %d prompts", len(prompts))
         make_current(device)
         target = Target.load(info, Placement(device, resolve_dtype(dtype, device)))
-        taps = late_taps(info.config.num_hidden_layers)
+        taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
         with ProgressDisplay("answer") as display:
-            answers = write_answers(target, prompts, _ANSWER_TOKENS, taps, display.count)
+            answers = write_answers(target, prompts, limits, taps, display.count)
         messages = ([_message(info, answer)] for answer in answers)
         _write_rows(out / "answers.jsonl", zip(chosen[:-held_out], messages, strict=True))
         _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))

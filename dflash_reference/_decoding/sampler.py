@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._drafters.backbone import Drafts
 
+_SAMPLED_AT_ONCE = 2**24  # logits, whose running sums take 128 MiB
+
 
 class Acceptance:
     """The accepted drafts and the target's own next token, on their way to the host."""
@@ -55,9 +57,12 @@ class Sampler:
 
     def sample_at(self, logits: Tensor, quantiles: Sequence[float]) -> Tensor:
         """Sample by inverse CDF, so that each row can bring a random number of its own."""
-        sums = self.probs(logits.double()).cumsum(-1)
-        draws = sums.new_tensor(quantiles)[:, None] * sums[:, -1:]
-        return torch.searchsorted(sums, draws, right=True)[:, 0]
+        rows, tokens = max(_SAMPLED_AT_ONCE // logits.shape[1], 1), []
+        draws = torch.tensor(quantiles, dtype=torch.float64, device=logits.device)[:, None]
+        for part, draw in zip(logits.split(rows), draws.split(rows), strict=True):
+            sums = self.probs(part).cumsum(-1, dtype=torch.float64)
+            tokens.append(torch.searchsorted(sums, draw * sums[:, -1:], right=True)[:, 0])
+        return torch.cat(tokens)
 
     def sample_drafts(self, logits: Tensor) -> Drafts:
         return Drafts(self._draw(probs := self.probs(logits)), probs)

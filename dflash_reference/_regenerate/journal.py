@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     answers: int  # 0 if the row is copied
     changes: list[str]
     output: dict[str, Any]
+    variant: int = 0  # which of the row's --answers; stored unless 0
 
 
 class Journal:
@@ -37,8 +38,9 @@ class Journal:
     The file appears with its first row, so a run that fails before that binds nothing.
     """
 
-    def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
-        self.path, self._files = path, files
+    def __init__(self, path: Path, files: contextlib.ExitStack, variants: int) -> None:
+        """Open the journal. Variants past the first `variants` stay in it, but are not found."""
+        self.path, self._files, self.variants = path, files, variants
         self._reader: BinaryIO | None = None
         self._writer: BinaryIO | None = None
         self._settings: dict[str, Any] = {}
@@ -65,23 +67,24 @@ class Journal:
         """Return the value that was recorded for the earlier rows, if any."""
         return self._settings.get(name)
 
-    def find(self, row: int) -> Entry | None:
-        if row > self.last_row:
-            return None
-        self._index.seek(row * _OFFSET_BYTES)
-        if not (offset := int.from_bytes(self._index.read(_OFFSET_BYTES))):
-            return None
-        self._reader = self._reader or self._files.enter_context(self.path.open("rb"))
-        self._reader.seek(offset)
-        return _entry(json.loads(self._reader.readline()))
+    def find(self, row: int) -> Iterator[Entry]:
+        """Yield the row's finished variants, in order."""
+        for variant in range(self.variants if row <= self.last_row else 0):
+            self._seek_index(row, variant)
+            if offset := int.from_bytes(self._index.read(_OFFSET_BYTES)):
+                self._reader = self._reader or self._files.enter_context(self.path.open("rb"))
+                self._reader.seek(offset)
+                yield _entry(json.loads(self._reader.readline()))
 
     def add(self, entry: Entry) -> None:
         with writing(str(self.path)):
             if not self._size:
                 self._append({"format_version": FORMAT_VERSION, "settings": self._settings})
-            offset = self._size
-            self._append(entry._asdict())
-            self._index_row(entry.row, offset)
+            offset, record = self._size, entry._asdict()
+            if not entry.variant:
+                del record["variant"]
+            self._append(record)
+            self._index_entry(entry, offset)
 
     def add_output(self, sha256: str) -> None:
         if sha256 not in self.outputs:
@@ -121,13 +124,16 @@ class Journal:
     def _load_line(self, record: dict[str, Any]) -> None:
         if "output_sha256" in record:
             self.outputs.add(record["output_sha256"])
-        else:
-            self._index_row(_entry(record).row, self._size)
+        elif (entry := _entry(record)).variant in range(self.variants):
+            self._index_entry(entry, self._size)
 
-    def _index_row(self, row: int, offset: int) -> None:
-        self.last_row = max(self.last_row, row)
-        self._index.seek(row * _OFFSET_BYTES)
+    def _index_entry(self, entry: Entry, offset: int) -> None:
+        self.last_row = max(self.last_row, entry.row)
+        self._seek_index(entry.row, entry.variant)
         _write_all(self._index, offset.to_bytes(_OFFSET_BYTES))
+
+    def _seek_index(self, row: int, variant: int) -> None:
+        self._index.seek((row * self.variants + variant) * _OFFSET_BYTES)
 
     def _append(self, record: object, sync: bool = False) -> None:
         if self._writer is None:
@@ -154,6 +160,7 @@ def cannot_resume(why: str) -> InputError:
 
 
 def _entry(record: dict[str, Any]) -> Entry:
+    record = {"variant": 0, **record}
     return Entry(*(record[name] for name in Entry._fields))
 
 

@@ -50,7 +50,7 @@ class Output:
         """Write the journal's rows in the data's order."""
         digest = hashlib.sha256()
         with writing(str(self.path)), atomic_file(self.path, self.progress) as file:
-            for entry in filter(None, map(journal.find, range(1, last_row + 1))):
+            for entry in (each for row in range(1, last_row + 1) for each in journal.find(row)):
                 digest.update(line := as_line(entry.output))
                 file.write(line)
             file.flush()

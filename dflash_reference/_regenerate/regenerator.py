@@ -36,9 +36,10 @@ class PendingRows:
 
     def __iter__(self) -> Iterator[Rewrite]:
         self._file.seek(0)
-        for row, digest, place, category, messages, tools, text in map(json.loads, self._file):
+        for line in self._file:
+            row, digest, variants, place, category, messages, tools, text = json.loads(line)
             conversation = Conversation(messages, json.loads(place), tools, text, category=category)
-            yield Rewrite(row, digest, conversation)
+            yield from (Rewrite(row, digest, conversation, variant) for variant in variants)
 
     def fill(self, source: Source, limit: int | None, journal: Journal, tally: RowTally) -> None:
         counts, last, taken = tally.counts, 0, 0
@@ -52,15 +53,19 @@ class PendingRows:
             _check_unanswered(journal, range(last + 1, row))
             counts.add_unused([name for name in conversation.unused_columns if name != "category"])
             last, digest = row, hashlib.sha256(text.encode()).hexdigest()[:16]
-            if (entry := journal.find(row)) is None:
-                self.has_prompts |= not Rewrite(row, digest, conversation).is_done
-                # Twice JSON, as a file's name need not be UTF-8.
-                line = as_line([row, digest, json.dumps(place), conversation.category, *content])
-                self._file.write(line)
-            elif entry.digest == digest:
+            has_prompt = not Rewrite(row, digest, conversation).is_done
+            missing = list(range(journal.variants if has_prompt else 1))
+            tally.further_variants += len(missing) - 1
+            for entry in journal.find(row):
+                if entry.digest != digest:
+                    raise cannot_resume(f"--data changed: {place} is not the row that was answered")
                 tally.add(entry, place)
-            else:
-                raise cannot_resume(f"--data changed: {place} is not the row that was answered")
+                missing.remove(entry.variant)
+            if missing:
+                self.has_prompts |= has_prompt
+                # Twice JSON, as a file's name need not be UTF-8.
+                about = [row, digest, missing, json.dumps(place), conversation.category]
+                self._file.write(as_line([*about, *content]))
         if taken != limit:
             _check_unanswered(journal, range(last + 1, journal.last_row + 1))
         self._file.flush()
@@ -71,7 +76,7 @@ class PendingRows:
 
 
 def _check_unanswered(journal: Journal, absent_rows: Iterable[int]) -> None:
-    if entry := next(filter(None, map(journal.find, absent_rows)), None):
+    if entry := next((each for row in absent_rows for each in journal.find(row)), None):
         raise cannot_resume(f"--data changed: row {entry.row} was answered, and is gone")
 
 
@@ -91,7 +96,7 @@ class Regenerator:
         output, tally = self._output, self._tally
         with contextlib.ExitStack() as stack:
             stack.enter_context(locked_folder(output.progress))
-            journal = Journal(output.progress / "journal", stack)
+            journal = Journal(output.progress / "journal", stack, self._config.answers)
             output.check_replaceable(journal)
             self._require_settings(journal)
             with writing(f"the prompts to {output.progress}"):
@@ -165,8 +170,9 @@ class Regenerator:
         elif row.refusal or len(as_line(output).decode()) > MAX_ROW_CHARACTERS:
             tally.refuse(row.refusal or TOO_LONG, place, "tools" in output)
         else:
-            journal.add(entry := Entry(row.row, row.digest, row.answers, row.changes, output))
+            entry = Entry(row.row, row.digest, row.answers, row.changes, output, row.variant)
+            journal.add(entry)
             tally.add(entry, place)
             tally.new_rows += row.answers > 0
         if self._config.on_row:
-            self._config.on_row(tally.settled, tally.counts.read)
+            self._config.on_row(tally.settled, tally.total)

@@ -28,8 +28,8 @@ class Rewrite:
     history, and is stored inside the recorded turn, which gets weight 0.
     """
 
-    def __init__(self, row: int, digest: str, original: Conversation) -> None:
-        self.row, self.digest = row, digest
+    def __init__(self, row: int, digest: str, original: Conversation, variant: int = 0) -> None:
+        self.row, self.digest, self.variant = row, digest, variant
         self.conversation = dataclasses.replace(original, messages=[])
         self.answers = 0
         self.tokens: int | None = 0  # None: the server did not say
@@ -49,7 +49,8 @@ class Rewrite:
 
     def seed(self, run_seed: int) -> int:
         """Return this turn's seed. Equal rows get different ones, and order does not matter."""
-        digest = hashlib.sha256(f"{run_seed} {self.row} {self._turn}".encode()).digest()
+        variant = f" {self.variant}" if self.variant else ""
+        digest = hashlib.sha256(f"{run_seed} {self.row} {self._turn}{variant}".encode()).digest()
         return int.from_bytes(digest[:4]) >> 1  # some servers take no more than an int32
 
     def answer(self, message: Message, tokens: int | None, is_cut: bool) -> None:

@@ -12,7 +12,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Regeneration:
-    """The result of `regenerate`, which `str()` summarizes. `rows` sums the next five counts."""
+    """The result of `regenerate`, which `str()` summarizes. `rows` sums the next five counts.
+
+    With `answers`, a row that has a prompt counts once for each.
+    """
 
     out: Path
     rows: int
@@ -48,9 +51,14 @@ class RowTally:
     def __init__(self, skip_malformed: bool) -> None:
         self.counts = Counts(skip_malformed)
         self.rewritten = self.new_rows = 0
+        self.further_variants = 0  # beyond each row's first
         self.new_tokens: int | None = 0
         self._copied, self._refused, self._failed = Tally(), Tally(), Tally()
         self._refused_tools = self._rewrote_tools = False
+
+    @property
+    def total(self) -> int:
+        return self.counts.read + self.further_variants
 
     @property
     def settled(self) -> int:
@@ -87,12 +95,12 @@ class RowTally:
         reasons = [line for verb, tally in tallies.items() for line in tally.lines(verb)]
         return Regeneration(
             out=out,
-            rows=counts.read,
+            rows=self.total,
             rewritten=self.rewritten,
             copied=self._copied.rows.total(),
             malformed=counts.skipped.rows.total(),
             refused=self._refused.rows.total(),
-            remaining=counts.read - self.settled + self._failed.rows.total(),
+            remaining=self.total - self.settled + self._failed.rows.total(),
             reasons=(*reasons, *counts.reasons()),
             refused_all_tools=self._refused_tools and not self._rewrote_tools,
             new_rows=self.new_rows,

@@ -13,7 +13,7 @@ from .decoding import DeviceSettings, SamplingSettings
 from .fields import Paths, flag, plain, setting, setting_of
 from .training import TrainConfig
 
-BATCH_SIZE, CONCURRENCY, TIMEOUT, RETRIES = 32, 64, 600.0, 5
+CONCURRENCY, TIMEOUT, RETRIES = 64, 600.0, 5
 
 _IN_PROCESS = ("allow_slow_kernels", "batch_size", "device", "dtype", "target_gib")
 _SERVED = ("concurrency", "model", "retries", "timeout")
@@ -26,10 +26,11 @@ class RegenerateConfig(SamplingSettings, DeviceSettings, DataSettings):
     out: str | Path = setting(MISSING, "JSONL to write; the same command resumes", metavar="FILE")
     _: KW_ONLY
     limit: int | None = setting(None, "use the first N rows that are not malformed", minimum=1)
+    answers: int = setting(1, "answers to sample for each prompt, as separate rows", minimum=1)
     max_new_tokens: int = setting_of(SamplingSettings, "max_new_tokens", 2048)
     top_p: float = setting_of(SamplingSettings, "top_p", 1.0)
     seed: int = setting_of(SamplingSettings, "seed", 0)
-    batch_size: int | None = setting(None, "prompts at once", minimum=1, shown=BATCH_SIZE)
+    batch_size: int | None = setting(None, "most prompts at once", minimum=1, shown="what fits")
     trust_remote_code: bool = setting_of(TrainConfig, "trust_remote_code")
     allow_slow_kernels: bool = setting_of(TrainConfig, "allow_slow_kernels")
     server: str | None = setting(
@@ -43,6 +44,8 @@ class RegenerateConfig(SamplingSettings, DeviceSettings, DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.answers > 1 and not self.temperature:
+            raise InputError("--answers needs a --temperature above 0: greedy ones are all equal")
         for name in _IN_PROCESS if self.server else _SERVED:
             if (value := getattr(self, name)) is not None and value is not False:
                 problem = "has no effect with" if self.server else "needs"

@@ -19,9 +19,7 @@ from .._base.heartbeat import beat
 from .._base.metrics import Answer, Decoded
 from .._data.counts import Counts
 from .._data.sources import Source
-from .._decoding.generation import decode_prompt
-from .._decoding.sampler import Sampler
-from .._decoding.target_runner import DynamicRunner
+from .._decoding.answering import write_answers
 from .._drafters.architectures import build_drafter
 from .._drafters.backbone import Drafter, EmbedAndHead
 from .._drafters.masks import Blocks
@@ -68,14 +66,15 @@ def answer_limit(plan: Plan, prompt: list[int]) -> int:
     return min(longest, limit - len(prompt)) if limit else longest
 
 
-def answer_live(plan: Plan, target: Target, prompt: list[int]) -> Reference:
-    beat()
-    with on_device(target.device):
-        runner, limit = DynamicRunner(target, ()), answer_limit(plan, prompt)
-        tokens = decode_prompt(runner, Sampler(), prompt, limit, target.stop_tokens)
-        ids = torch.tensor(prompt + tokens)
-        taps, _ = target.hidden_states(ids, plan.drafter.target_layer_ids)
-        return Reference(prompt, tokens, taps.to("cpu", plan.drafter_dtype))
+def answer_live(plan: Plan, target: Target, prompts: list[list[int]]) -> list[Reference]:
+    limits, references = [answer_limit(plan, prompt) for prompt in prompts], []
+    for prompt, tokens, *_ in write_answers(target, prompts, limits):
+        beat()
+        with on_device(target.device):
+            ids = torch.tensor(prompt + tokens)
+            taps, _final = target.hidden_states(ids, plan.drafter.target_layer_ids)
+        references.append(Reference(prompt, tokens, taps.to("cpu", plan.drafter_dtype)))
+    return references
 
 
 class Validator:

@@ -9,9 +9,9 @@ from dflash_reference import train
 from dflash_reference._commands.train import train_on
 from dflash_reference._data.chat import CUT_OFF
 from dflash_reference._data.rows import Conversation
-from dflash_reference._decoding import static_batch
+from dflash_reference._decoding import continuous_batcher
+from dflash_reference._decoding.answering import AnswerWithStates, write_answers
 from dflash_reference._decoding.generation import complete
-from dflash_reference._decoding.static_batch import AnswerWithStates, write_answers
 from dflash_reference._drafters.architectures import build_drafter
 from dflash_reference._drafters.masks import Blocks
 from dflash_reference._target.info import TargetInfo
@@ -36,14 +36,13 @@ def load(folder, device="cpu"):
 def test_answers_and_their_states_are_those_of_single_prompts(
     target_folder, monkeypatch, kind, device
 ):
-    monkeypatch.setattr(static_batch, "_MOST_ROWS", 3)
-    monkeypatch.setattr(static_batch, "_PREFILL_ROWS", 2)
+    monkeypatch.setitem(continuous_batcher._MAX_ROWS, torch.device(device).type, 3)
     target = load(target_folder(kind), device)
     prompts = [[7, 8, 9, *range(20 * count, 21 * count)] for count in (9, 0, 4, 1, 6)]
     stop = complete(target, prompts[:1], 6)[0].ids[3]
     monkeypatch.setattr(Target, "stop_tokens", {stop})
 
-    written = write_answers(target, prompts, 6, TAPS, lambda *_: None)
+    written = write_answers(target, prompts, [6] * len(prompts), TAPS)
     assert {answer.is_cut for answer in written} == {False, True}
     for prompt, answer in zip(prompts, written, strict=True):
         ((ids, last),) = complete(target, [prompt], 6)

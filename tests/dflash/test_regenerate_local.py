@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from dflash_reference import InputError, regenerate
 from dflash_reference._commands.cli import run
 from dflash_reference._data.sources import Source
+from dflash_reference._decoding import padded_batcher
+from dflash_reference._decoding.answering import open_batcher
 from dflash_reference._decoding.generation import Completion, complete
 from dflash_reference._decoding.sampler import Sampler
 from dflash_reference._regenerate import local
@@ -55,6 +57,18 @@ def rewrite(target_folder, tmp_path):
     return rewrite
 
 
+def answer_with(monkeypatch, answer):
+    """Have `regenerate` take whole batches from `answer`, which stands in for `complete`."""
+
+    def open_padded(*arguments):
+        batcher = padded_batcher.PaddedBatcher(*arguments)
+        batcher._drops_rows = False
+        return batcher
+
+    monkeypatch.setattr(local, "open_batcher", open_padded)
+    monkeypatch.setattr(padded_batcher, "complete", answer)
+
+
 @pytest.fixture
 def batches(monkeypatch):
     """Each batch's prompts. The answer to each is the length of its prompt, and is not cut."""
@@ -66,7 +80,7 @@ def batches(monkeypatch):
         stop = tokenizer.eos_token_id
         return [Completion(tokenizer.encode(str(len(ids))), stop) for ids in prompts]
 
-    monkeypatch.setattr(local, "complete", answer)
+    answer_with(monkeypatch, answer)
     return seen
 
 
@@ -113,6 +127,40 @@ def test_samples_depend_on_the_seed_and_not_on_batches_or_interruptions(rewrite)
     assert contents(sample("other", seed=1).out) != whole
 
 
+def test_further_answers_have_own_seeds_and_leave_the_first_as_it_was(rewrite):
+    sample = functools.partial(rewrite, ["one", {"text": "plain"}, "two"], temperature=1.0)
+    whole, single = read_rows(sample("whole", answers=3).out), read_rows(sample().out)
+    assert [row["row"] for row in whole] == [1, 1, 1, 2, 3, 3, 3]
+    assert len(set(map(json.dumps, whole))) == 7
+    assert single == [whole[0], whole[3], whole[4]]
+    more = sample(answers=3, batch_size=1)
+    assert (read_rows(more.out), more.new_rows, more.rows, more.remaining) == (whole, 4, 7, 0)
+    with pytest.raises(InputError, match="--answers needs a --temperature"):
+        sample(answers=2, temperature=0.0)
+
+
+def test_a_later_turn_is_answered_while_another_row_runs(rewrite, monkeypatch):
+    def end_short_prompts_early(requests, _logits):
+        together.append(len(requests))
+        for request in requests:
+            request.append(70, False)
+            if len(request.prompt) < 40:
+                request.append(257, True)
+
+    def open_scripted(*arguments):
+        batcher = open_batcher(*arguments)
+        batcher._append_next = end_short_prompts_early
+        return batcher
+
+    together = []
+    monkeypatch.setattr(local, "open_batcher", open_scripted)
+    chat = {"prompt": "and", "history": [["hi", "old"]]}
+    result = rewrite(["x" * 50, chat, "y"], batch_size=2)
+    journal = read_rows(result.out.with_name("out.jsonl.progress") / "journal")
+    assert [line["row"] for line in journal if "row" in line] == [2, 3, 1]
+    assert together == [1, 2, 2, 2, 1]
+
+
 def test_similar_lengths_share_a_batch_and_later_turns_follow_new_answers(rewrite, batches):
     chat = {"prompt": "and", "history": [["hi", "old"]]}
     result = rewrite(["x" * 40, "y", "x" * 41, chat], batch_size=2)
@@ -122,14 +170,14 @@ def test_similar_lengths_share_a_batch_and_later_turns_follow_new_answers(rewrit
 
 
 def test_batches_shrink_when_memory_runs_out(rewrite, batches, monkeypatch):
-    answer = local.complete
+    answer = padded_batcher.complete
 
     def run_out(target, prompts, *rest):
         if sum(map(len, prompts)) > 20:
             raise torch.OutOfMemoryError
         return answer(target, prompts, *rest)
 
-    monkeypatch.setattr(local, "complete", run_out)
+    monkeypatch.setattr(padded_batcher, "complete", run_out)
     result = rewrite(["a", "x" * 50, "b", "c", "d"])
     assert [row[0] for row in contents(result.out)] == ["a", "b", "c", "d"]
     assert (result.remaining, list(map(len, batches))) == (1, [2, 2])
@@ -138,7 +186,7 @@ def test_batches_shrink_when_memory_runs_out(rewrite, batches, monkeypatch):
 def test_the_targets_positions_limit_each_answer(rewrite, monkeypatch):
     # This target would answer with blank lines, so the real decoding only shows that all fits.
     monkeypatch.setattr(
-        local,
+        padded_batcher,
         "complete",
         lambda *args: [Completion([70] * len(ids), stop) for ids, stop in complete(*args)],
     )

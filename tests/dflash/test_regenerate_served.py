@@ -430,6 +430,28 @@ def test_the_limit_may_change_and_a_finished_run_asks_nothing(job):
     assert not job.server.requests
 
 
+def test_several_answers_resume_and_their_number_may_change(job):
+    job.server.reply = lambda _, request: completion(str(request.get("seed")))
+    sampled = {"temperature": 1.0, "limit": 2, "concurrency": 1}
+
+    def stop(done, total):
+        assert total == 6
+        if done == 4:
+            raise Stop
+
+    with pytest.raises(Stop):
+        job.run(answers=3, on_row=stop, **sampled)
+    assert job.run(answers=3, **sampled).new_rows == 2
+    three = contents(job.out)
+    assert [row[0] for row in three] == list("aaabbb")
+    assert len({row[1] for row in three}) == 6
+    stored = [line.get("variant") for line in read_rows(job.journal) if "row" in line]
+    assert stored == [None, 1, 2] * 2
+    for answers, expected in ((1, three[::3]), (3, three)):
+        assert job.run(answers=answers, **sampled).new_rows == 0
+        assert contents(job.out) == expected
+
+
 def test_data_may_come_through_a_pipe(job):
     reader, writer = os.pipe()
     with open(reader, "rb"):
