@@ -42,7 +42,7 @@ class PaddedBatcher(Batcher):
         if self._drops_rows:
             self._decode_token()
             return
-        prompts, seeds = zip(*((each.ids, each.seed) for each in self._running), strict=True)
+        prompts, seeds = zip(*((each.prompt, each.seed) for each in self._running), strict=True)
         limit = self._running[0].remaining
         completions = complete(self._target, prompts, limit, self._sampler, seeds)
         for request, (ids, stop) in zip(self._running, completions, strict=True):
