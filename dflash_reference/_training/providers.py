@@ -45,4 +45,4 @@ class LoadedTarget:
         return with_disk_cache(self._plan, sources, lambda: hash_weights(self._first.model))
 
     def answers(self, prompts: list[list[int]]) -> list[Reference]:
-        return [answer_live(self._plan, self._first, prompt) for prompt in prompts]
+        return answer_live(self._plan, self._first, prompts)

@@ -11,7 +11,7 @@ import torch
 from .._base.devices import GIB, make_current
 from .._concurrency.streams import Event, SideStream, Span
 from .._data.token_store import TokenStore
-from .._decoding.static_batch import AnswerWithStates
+from .._decoding.answering import AnswerWithStates
 from .._target.model import HiddenStates, Target
 from .._target.taps import TapReader, make_fuser
 from .plan import Plan

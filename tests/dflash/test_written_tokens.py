@@ -14,12 +14,12 @@ from dflash_reference._data.counts import Counts
 from dflash_reference._data.rows import Columns, parse_row
 from dflash_reference._data.sources import Source
 from dflash_reference._data.tokenize import tokenize
-from dflash_reference._decoding.generation import Completion
-from dflash_reference._regenerate import local
+from dflash_reference._decoding.generation import Completion, complete
 
 from .chat_server import ChatServer, completion, error, read_rows
 from .engine_servers import LlamaServer, Vllm
 from .templates import DEEPSEEK, FAMILIES, GEMMA, HARMONY, LLAMA, MISTRAL, QWEN, tokenizer_for
+from .test_regenerate_local import answer_with
 from .test_supervision import agent_trace, call, conversation, marked
 from .tiny import TARGETS, write_rows
 
@@ -53,7 +53,7 @@ class Job:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.out, self.seen = folder, folder / "out.jsonl", []
-        monkeypatch.setattr(local, "complete", self._complete)
+        answer_with(monkeypatch, self._complete)
 
     def use(self, family, text=None, stop=None):
         self.tokenizer = tokenizer_for(FAMILIES[family])
@@ -102,7 +102,7 @@ def test_every_turn_is_learned_as_written_on_another_day_and_without_the_flag(
 
 
 def test_a_real_targets_sampled_bytes_are_learned_as_written(target_folder, tmp_path, monkeypatch):
-    seen, complete = [], local.complete
+    seen = []
 
     def watch(target, prompts, *rest):
         answers = complete(target, prompts, *rest)
@@ -110,7 +110,7 @@ def test_a_real_targets_sampled_bytes_are_learned_as_written(target_folder, tmp_
             seen.append((prompt, ids + [stop] * bool(stop)))
         return answers
 
-    monkeypatch.setattr(local, "complete", watch)
+    answer_with(monkeypatch, watch)
     data, out = write_rows(tmp_path / "in.jsonl", [{"prompt": "hi"}]), tmp_path / "out.jsonl"
     regenerate(target_folder(), data, out, max_new_tokens=24, temperature=1.0, device="cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(target_folder())
