@@ -101,8 +101,8 @@ def main() -> None:
     target = Target.load(
         TargetInfo(arguments.target), Placement(torch.device("cpu"), torch.float32)
     )
-    if not target.info.has_static_cache:
-        sys.exit(f"{arguments.target} is not a dense Llama or Qwen")
+    if not target.info.can_pack(target.device):
+        sys.exit(f"{arguments.target} is not a Llama or Qwen with plain attention")
 
     def answer(path: Path, count: int | None, taps: tuple[int, ...]) -> list[corpus.Example]:
         prompts = corpus.read_prompts(target, path, count)

@@ -1,12 +1,15 @@
 """Which devices and precision to use on this machine."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from .errors import InputError
+from .errors import InputError, one_line
 from .launch import Launch
+
+_log = logging.getLogger(__name__)
 
 GIB = 2**30
 
@@ -118,3 +121,22 @@ def on_device(device: torch.device) -> torch.cuda.device:
 
 def gpus_among(devices: Iterable[torch.device]) -> list[torch.device]:
     return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+
+def has_triton(device: torch.device) -> bool:
+    """Whether Triton's kernels run on a device. On a GPU, this warns if they do not."""
+    if device.type != "cuda":
+        return False
+    try:
+        from triton.runtime import driver
+
+        with on_device(device):
+            driver.active.get_current_target()  # which builds a module with the C compiler
+    except Exception as error:
+        _log.warning(
+            "Decoding is several times slower, as Triton does not work here: %s. It needs its "
+            "package and a C compiler.",
+            one_line(error).rstrip("."),
+        )
+        return False
+    return True

@@ -3,9 +3,10 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 Output = TypeVar("Output")
 
@@ -40,3 +41,18 @@ class GraphRecorder:
             finally:
                 graph.capture_end()
         return graph, output
+
+
+class CapturedCall(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]  # to fill before a replay
+    output: Any
+
+
+def capture_call(function: Callable[..., object], inputs: list[Tensor]) -> CapturedCall:
+    """Run `function` once, and then capture it."""
+    recorder = GraphRecorder(inputs[0].device)
+    with recorder.on_own_stream():
+        function(*inputs)
+    graph, output = recorder.capture(lambda: function(*inputs))
+    return CapturedCall(graph, inputs, output)

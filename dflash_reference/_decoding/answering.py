@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from .._base.devices import on_device
+from .._base.devices import has_triton
 from .._target.model import HiddenStates, Target
 from .batcher import Batcher, Request
 from .continuous_batcher import ContinuousBatcher
 from .padded_batcher import PaddedBatcher
 from .paged_runner import PagedRunner
 from .sampler import Sampler
-from .speculator import _has_triton
 
 
 def open_batcher(
@@ -26,8 +25,7 @@ def open_batcher(
     # On the CPU, only targets with plain attention in every layer can pack.
     if not (target.is_plain and target.info.can_pack(torch.device("cpu"))):
         return PaddedBatcher(target, sampler, max_rows)
-    with on_device(target.device):
-        use_kernel = target.device.type == "cuda" and _has_triton()
+    use_kernel = has_triton(target.device)
     # Routing tokens to experts may read the device, which a graph cannot do.
     is_dense = not any(hasattr(layer.mlp, "experts") for layer in target.layers)
     runner = PagedRunner(target, taps, use_kernel, use_graphs=use_kernel and graphs and is_dense)

@@ -3,7 +3,6 @@
 Launching a decoding step's kernels takes far longer than running them, so steps are replayed.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -11,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._concurrency.cuda_graphs import CapturedCall, capture_call
 from .._target.model import Target
 
 _LEAST_CAPACITY = 1024
-_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 Output = TypeVar("Output")
-_Graph = tuple[torch.cuda.CUDAGraph, list[Tensor], object]  # with its static inputs and output
 
 
 class KeyRanges(NamedTuple):
@@ -36,7 +34,7 @@ class StaticKVCache:
     ) -> None:
         self.rows = like.new_zeros(layers, 2, heads, 0, head_dim)  # keys, then values
         self._use_graphs, self._used = use_graphs, 0
-        self._graphs: dict[str, _Graph] = {}
+        self._graphs: dict[str, CapturedCall] = {}
 
     def reserve(self, count: int) -> None:
         """Make room for the `count` rows that the next step uses."""
@@ -70,7 +68,7 @@ class StaticKVCache:
             tensors = [self._to_static(x, 1) if isinstance(x, int) else x for x in inputs]
             return step(*tensors)
         if name not in self._graphs:
-            self._graphs[name] = _capture(step, [self._to_static(each, size) for each in inputs])
+            self._graphs[name] = capture_call(step, [self._to_static(x, size) for x in inputs])
         graph, static_inputs, output = self._graphs[name]
         for static, given in zip(static_inputs, inputs, strict=True):
             if isinstance(given, Tensor):
@@ -113,19 +111,3 @@ def attend_to_ranges(
         query[None], cache[:1], cache[1:], mask, scale=scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1)
-
-
-def _capture(step: Callable[..., object], inputs: list[Tensor]) -> _Graph:
-    """Capture `step`. Unlike `torch.cuda.graph`, this does not wait for other threads' kernels."""
-    device, graph = inputs[0].device, torch.cuda.CUDAGraph()
-    caller, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
-    stream.wait_stream(caller)
-    with _CAPTURING, torch.cuda.stream(stream):
-        step(*inputs)  # libraries set themselves up on a first call
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            output = step(*inputs)
-        finally:
-            graph.capture_end()
-        caller.wait_stream(stream)
-    return graph, inputs, output

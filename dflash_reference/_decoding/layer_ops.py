@@ -3,6 +3,7 @@
 A kernel in a CUDA graph costs microseconds however small it is, and a deep target has thousands.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,15 @@ def rms_norm(
         first, second, rest = output.tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
         output = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
     return output.to(heads.dtype)
+
+
+def fuse_rms_norm(module: Any) -> None:
+    """If this is one of transformers' plain RMSNorms, run it in one kernel in place of seven."""
+    if type(module).__name__.endswith("RMSNorm"):
+        weight, eps = module.weight, module.variance_epsilon
+        module.forward = functools.partial(
+            F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps
+        )
 
 
 def prepare_steps(layer: Any, inputs: Tensor, gates: Tensor, steps: Tensor) -> None:

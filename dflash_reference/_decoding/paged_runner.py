@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._concurrency.cuda_graphs import CapturedCall, capture_call
 from .._target.model import Target
-from .kv_cache import _capture, with_external_cache
+from .kv_cache import with_external_cache
+from .layer_ops import fuse_rms_norm
 from .paged_cache import Chunk, GatheredAttention, PagedKVCache, Tokens, lay_out
 
 Attention = Callable[..., Tensor]  # from the queries, a layer's cache and `scale`
@@ -27,12 +28,8 @@ class PagedRunner:
         key_heads = target.info.config.num_key_value_heads
         self._shape = len(layers), key_heads, layers[0].self_attn.head_dim
         for module in self._model.modules() if use_kernel else ():
-            if hasattr(module, "variance_epsilon"):  # RMSNorm, in one kernel in place of seven
-                weight, eps = module.weight, module.variance_epsilon
-                module.forward = functools.partial(
-                    F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps
-                )
-        self._graphs: dict[int, Any] = {}  # by bucket
+            fuse_rms_norm(module)
+        self._graphs: dict[int, CapturedCall] = {}  # by bucket
         self.reset()
 
     def reset(self) -> None:
@@ -59,7 +56,7 @@ class PagedRunner:
             return self._forward_with_kernel(fields.to(device))[:count]
         if size not in self._graphs:
             torch.cuda.empty_cache()  # as a capture cannot free what other streams have cached
-            self._graphs[size] = _capture(self._forward_with_kernel, [fields.to(device)])
+            self._graphs[size] = capture_call(self._forward_with_kernel, [fields.to(device)])
         graph, (static_fields,), output = self._graphs[size]
         static_fields.copy_(fields)
         graph.replay()

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 import torch.nn.functional as F
 
-from .._base.devices import make_current, on_device
-from .._base.errors import one_line
+from .._base.devices import has_triton, make_current, on_device
 from .._data.rows import Conversation
 from .._drafters.backbone import Drafter, Drafts
 from .._formats.loading import choose_target, load_drafter
@@ -33,7 +32,7 @@ class Speculator:
         self.target, self.block_size = target, drafter.config.block_size
         self.sampler, self._drafter = sampler or Sampler(), drafter
         self._frozen, self._stop_tokens = target.embed_and_head, target.stop_tokens
-        use_graphs = graphs and target.device.type == "cuda" and _has_triton()
+        use_graphs = graphs and has_triton(target.device)
         self._draft_runner = DraftRunner(drafter, self._frozen.embedding, use_graphs)
         self._target_runner = _runner_for(target, drafter, use_graphs)
 
@@ -92,21 +91,6 @@ class Speculator:
                 sent = len(whole)
         if len(text) > sent:
             yield text[sent:]
-
-
-def _has_triton() -> bool:
-    try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()  # which builds a module with the C compiler
-    except Exception as error:
-        _log.warning(
-            "Decoding is several times slower, as Triton does not work here: %s. It needs its "
-            "package and a C compiler.",
-            one_line(error).rstrip("."),
-        )
-        return False
-    return True
 
 
 def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRunner:

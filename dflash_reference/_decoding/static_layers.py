@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._target.model import Target
-from .layer_ops import LayerOps
+from .layer_ops import LayerOps, fuse_rms_norm
 from .recurrent_state import RecurrentState, StaticDeltaNet
 
 # Their source was checked: with these modules, a pass has fixed shapes and never reads the device.
@@ -34,15 +33,12 @@ def replace_layers(target: Target, block_size: int, ops: LayerOps) -> RecurrentS
     """Change a shallow copy's modules, and return the state of its linear attention, if any."""
     family = _family(target)
     for module in target.backbone.modules():
-        if (name := type(module).__name__) in _ZERO_CENTERED_NORMS:
+        if type(module).__name__ in _ZERO_CENTERED_NORMS:
             module.forward = functools.partial(
                 ops.rms_norm, weight=module.weight, eps=module.eps, offset=1.0
             )
-        elif name.endswith("RMSNorm"):
-            weight, eps = module.weight, module.variance_epsilon
-            module.forward = functools.partial(
-                F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps
-            )
+        else:
+            fuse_rms_norm(module)
     for layer in target.layers:
         if hasattr(layer.mlp, "experts"):
             layer.mlp.experts = _StaticExperts(layer.mlp.experts, block_size, ops)

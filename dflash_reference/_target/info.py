@@ -198,12 +198,6 @@ class TargetInfo:
             return {kernel.is_fast for kernel in self._kernels_on([device])} == {True}
         return kinds <= {"full_attention"} and not getattr(self.config, "sliding_window", None)
 
-    @property
-    def has_static_cache(self) -> bool:
-        """Whether a static KV cache serves: each step is the same work, with no other state."""
-        is_dense = self._model_type in ("llama", "qwen2", "qwen3")
-        return is_dense and self.can_pack(torch.device("cpu"))
-
     def check_kernels(self, devices: Sequence[torch.device], allow_slow: bool) -> None:
         kernels = self._kernels_on(devices)
         if slow := [kernel for kernel in kernels if not kernel.is_fast]:

@@ -89,10 +89,6 @@ class Target:
         self.model.set_attn_implementation(name)
 
     @property
-    def has_static_cache(self) -> bool:
-        return self.is_plain and self.info.has_static_cache
-
-    @property
     def layers(self) -> Any:
         return self._layout.layers and self.model.get_submodule(self._layout.layers)
 
