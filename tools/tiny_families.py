@@ -80,7 +80,9 @@ FIXES: dict[str, dict[str, Any]] = {
     "apertus1p5_vision_tokenizer": {"base_channels": 32, "codebook_size": 8},
     "apertus1p5": {"image_token_offset": 272, "audio_token_offset": 280},
     "bamba": {"attn_layer_indices": [1, 3]},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _rope()["rope_parameters"]}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _rope(mrope_section=[3, 3, 2])["rope_parameters"]}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] + ["sparse"] * 3},
     "deepseek_v4": {

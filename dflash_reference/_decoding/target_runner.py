@@ -107,7 +107,8 @@ class DynamicRunner:
     def _snapshot(self) -> Any:
         """Copy the cache and its tokens for a rollback, or return None if cropping it is exact."""
         layers = getattr(self._cache, "layers", [])
-        plain = [layer for layer in layers if type(layer) is DynamicLayer]
+        # transformers 5.17 cannot crop a layer that was never used.
+        plain = [each for each in layers if type(each) is DynamicLayer and each.keys is not None]
         is_plain = type(self._cache) is DynamicCache and len(plain) == len(layers)
         if is_plain and not self._crosses_rope_switch(len(self._unverified)):
             return None

@@ -117,7 +117,8 @@ class Target:
         tokenizer = self.info.tokenizer
         start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
         ids = start + tokenizer.encode(_PROBE_TEXT, add_special_tokens=False) * length
-        return torch.tensor(ids[:length], device=self.device) % self.info.config.vocab_size
+        rows: int = self.info.config.vocab_size
+        return torch.tensor(ids[:length], device=self.device) % rows
 
     def agree(self, found: Tensor, expected: Tensor) -> bool:
         """Whether two computations of the same logits differ only by rounding.
@@ -143,7 +144,7 @@ class Target:
         output, final = self._whole_pass(ids, **self._last_logits)
         return self._select(output.hidden_states, taps), final
 
-    def positions(self, start: int, count: int) -> dict[str, Tensor]:
+    def positions(self, start: int, count: int) -> dict[str, Any]:
         """Make the option of `advance` that `generate` passes too. Not all count their cache."""
         positions = torch.arange(start, start + count, device=self.device)
         return {"position_ids": positions[None]} if self._takes_positions else {}
