@@ -4,17 +4,15 @@ import copy
 import dataclasses
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from dflash_reference._concurrency.streams import Event
 from dflash_reference._drafters.architectures import build_drafter
 from dflash_reference._drafters.config import FULL, SLIDING, DrafterConfig
 from dflash_reference._target.info import TargetInfo
@@ -74,6 +72,16 @@ REFERENCE = Size(
     anchors=1024,
     target_attention=_attention(24, 4, 256, (16, 48, 128)),
 )
+# Its depth and lengths. The kernels are as many, and take the GPU next to no time.
+THIN = dataclasses.replace(
+    REFERENCE,
+    drafter=_drafter(256, 256, 4, 64, vocab_size=2048, block_size=32, **_DEEP),
+    target_attention=_attention(2, 1, 64, (1, 1, 128)),
+)
+_DENSE = {"target_layer_ids": (1, 9, 17, 25, 33), "num_target_layers": 36, "sliding_window": 2048}
+QWEN3_8B = Size(
+    _drafter(4096, 12288, 32, 128, vocab_size=151936, block_size=16, **_DENSE), 8192, 1024, {}
+)
 # Small enough that launching kernels takes longer than running them.
 SMALL = Size(_drafter(1024, 3072, 8, 128, vocab_size=32768, block_size=16, **_SHALLOW), 512, 64, {})
 # Without a GPU, this shows that the benchmark runs, and nothing else.
@@ -106,25 +114,6 @@ def seconds_per_call(
         work()
     synchronize()
     return (time.perf_counter() - start) / calls
-
-
-def host_share(work: Callable[[], object]) -> float:
-    """The share of the time that goes into launching work. All threads' shares need one GIL."""
-    wait, waits = Event.synchronize, []
-
-    def timed_wait(event: Event) -> None:
-        before = time.perf_counter()
-        wait(event)
-        waits.append(time.perf_counter() - before)
-
-    work()
-    synchronize()
-    start = time.perf_counter()
-    with mock.patch.object(Event, "synchronize", timed_wait):
-        work()
-    host = time.perf_counter() - start - sum(waits)
-    synchronize()
-    return host / (time.perf_counter() - start)
 
 
 def peak_gib() -> float:
@@ -165,29 +154,41 @@ def random_model(config: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
 
 
-def save_tokenizer(folder: Path, texts: Sequence[str] = (), size: int = 0) -> Any:
-    """Byte pairs learned from `texts`. With none, a token is a byte."""
+def save_tokenizer(folder: Path) -> None:
+    """Save a tokenizer whose tokens are bytes."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=size,
+        vocab_size=0,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         special_tokens=["<end>"],
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    backend.train_from_iterator([], trainer)
     template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<end>", chat_template=template
     )
     tokenizer.save_pretrained(folder)
-    return tokenizer
 
 
-def hybrid_target(folder: Path) -> Target:
+def qwen3_config(size: Size, **changes: int) -> Any:
+    """A dense target whose layers have the drafter's shape."""
+    same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim")
+    same += ("num_attention_heads", "num_key_value_heads")
+    shape = {name: getattr(size.drafter, name) for name in same}
+    shape["num_hidden_layers"] = size.drafter.num_target_layers
+    return transformers.Qwen3Config(**shape | changes, tie_word_embeddings=True)
+
+
+def qwen3_target(size: Size, device: torch.device, folder: Path, **changes: int) -> Target:
+    return as_target(random_model(qwen3_config(size, **changes)).to(device), folder)
+
+
+def hybrid_target(folder: Path, size: Size = SIZE) -> Target:
     """A Qwen3.5/3.6 of full depth. Four layers' random weights repeat, to save time and memory."""
-    drafter = SIZE.drafter
+    drafter = size.drafter
     repeats = drafter.num_target_layers // len(_LAYER_PERIOD)
 
     def config(repeats: int) -> Any:
@@ -197,7 +198,7 @@ def hybrid_target(folder: Path) -> Target:
             intermediate_size=drafter.intermediate_size,
             num_hidden_layers=repeats * len(_LAYER_PERIOD),
             layer_types=_LAYER_PERIOD * repeats,
-            **SIZE.target_attention,
+            **size.target_attention,
         )
 
     model = random_model(config(1))

@@ -1,30 +1,19 @@
-"""The drafter's step against its baselines, the optimizer, and CUDA graphs."""
+"""The drafter's step against a plain one, and the optimizer."""
 
-import contextvars
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
-from common import (
-    SIZE,
-    SMALL,
-    free_memory,
-    host_share,
-    peak_gib,
-    seconds_per_call,
-)
-from drafter_steps import OurStep, PlainStep, SpecForgeStep, Step
+from common import DEVICE, SIZE, free_memory, peak_gib, seconds_per_call
+from drafter_steps import DECAY, OurStep, PlainStep, Step
 from table import print_head, print_row
 
+from dflash_reference._base.devices import has_fp8
 from dflash_reference._concurrency.compiling import compiler_settings
 from dflash_reference._drafters.architectures import build_drafter
 from dflash_reference._drafters.masks import Blocks, visible_keys
 from dflash_reference._settings.recipes import RECIPES
 from dflash_reference._training.optimizer import ShardedOptimizer
-
-_CHUNK = RECIPES["cuda"].chunk_slots
 
 
 def useful_flops() -> float:
@@ -48,37 +37,39 @@ def useful_flops() -> float:
     )
 
 
-def compare_steps(ceiling: float, specforge: Path | None) -> None:
-    baselines: dict[str, Callable[[], Step]] = {"Plain": lambda: PlainStep(SIZE)}
-    if specforge:
-        baselines["SpecForge"] = lambda: SpecForgeStep(SIZE, specforge)
-    ours = functools.partial(OurStep, SIZE, chunk_slots=_CHUNK)
+def compare_steps(ceiling: float) -> None:
+    ours = functools.partial(OurStep, SIZE, loss_decay=DECAY, fp8="off")
+    half = RECIPES[DEVICE.type].chunk_slots // 2
     settings = {
         "Ours": ours,
-        f"`--chunk-slots {_CHUNK // 2}`": functools.partial(ours, chunk_slots=_CHUNK // 2),
-        "`--position-weights dpace`": functools.partial(ours, decay=None),
-        "`--fp8 head`": functools.partial(ours, fp8="head"),
-        "`--fp8 all`": functools.partial(ours, fp8="all"),
+        f"`--chunk-slots {half}`": functools.partial(ours, chunk_slots=half),
+        "`--position-weights dpace`": functools.partial(
+            ours, loss_decay=None, position_weights="dpace"
+        ),
     }
+    if has_fp8(DEVICE):
+        settings |= {
+            f"`--fp8 {each}`": functools.partial(ours, fp8=each) for each in ("head", "all")
+        }
     flops = useful_flops()
     print_head(
         f"Drafter step: {flops / 1e12:.0f} TFLOP of useful work",
-        *("Step", "Seconds", *(f"Over {name}" for name in baselines)),
-        *("Share of bf16 rate", "Peak GiB", "Gradient's distance from Plain"),
+        *("Step", "Seconds", "Over Plain", "Share of bf16 rate", "Peak GiB"),
+        "Gradient's distance from Plain",
     )
-    results = {name: _measure(make) for name, make in baselines.items()}
-    for name in {**baselines, **settings}:
-        if name in settings:
-            with compiler_settings(threads=1):
-                results[name] = _measure(settings[name])
-        (seconds, peak, gradient), plain = results[name], results["Plain"][2]
+    plain_seconds, _, plain = first = _measure(lambda: PlainStep(SIZE))
+
+    def report(name: str, seconds: float, peak: float, gradient: torch.Tensor | None) -> None:
         distance = "" if gradient is None else f"{(gradient - plain).norm() / plain.norm():.3f}"
-        ratios = (f"{results[baseline][0] / seconds:.2f}" for baseline in baselines)
-        share = f"{flops / seconds / ceiling:.1%}"
-        print_row(name, f"{seconds:.3f}", *ratios, share, f"{peak:.1f}", distance)
+        ratio, share = f"{plain_seconds / seconds:.2f}", f"{flops / seconds / ceiling:.1%}"
+        print_row(name, f"{seconds:.3f}", ratio, share, f"{peak:.1f}", distance)
+
+    report("Plain", *first)
     with compiler_settings(threads=1):
+        for name, make in settings.items():
+            report(name, *_measure(make))
         free_memory()
-        _measure_host_and_optimizer(ours())
+        _measure_optimizer(ours())
 
 
 def _measure(make: Callable[[], Step]) -> tuple[float, float, torch.Tensor | None]:
@@ -88,8 +79,7 @@ def _measure(make: Callable[[], Step]) -> tuple[float, float, torch.Tensor | Non
     return seconds, peak, None if gradient is None else gradient.float().cpu()
 
 
-def _measure_host_and_optimizer(step: OurStep) -> None:
-    print(f"\nHost's share of a step's time: {host_share(step):.0%}.")
+def _measure_optimizer(step: OurStep) -> None:
     optimizer = ShardedOptimizer(
         [step.replica], {name: weight.detach() for name, weight in step.replica.weights.items()}
     )
@@ -100,41 +90,5 @@ def _measure_host_and_optimizer(step: OurStep) -> None:
 
     seconds_per_call(lambda: (step(), update()), calls=1, warm_ups=1)
     peak = peak_gib()
-    print(f"Optimizer, all on one card: {seconds_per_call(update):.3f} s; with it, {peak:.1f} GiB.")
-
-
-def compare_cuda_graphs() -> None:
-    print_head("CUDA graphs", "Size", "Threads", "Without, ms", "With, ms", "Speed-up")
-    cases = [("Small", SMALL, 1, 50), ("Small", SMALL, 3, 50), ("Reference", SIZE, 1, 4)]
-    for name, size, threads, calls in cases:
-        seconds = []
-        for graphs in (False, True):
-            free_memory()
-            with compiler_settings(threads):
-                first = OurStep(size, _CHUNK, cuda_graphs=graphs)
-                others = [
-                    OurStep(size, _CHUNK, functions=first.functions) for _ in range(threads - 1)
-                ]
-                seconds.append(_time_in_threads([first, *others], calls))
-            del first, others
-        times = (f"{1000 * each:.1f}" for each in seconds)
-        print_row(name, threads, *times, f"{seconds[0] / seconds[1]:.2f}")
-
-
-def _time_in_threads(steps: list[OurStep], calls: int) -> float:
-    """Seconds per step. Each keeps its thread, which the graphs that it records belong to."""
-    pools = [ThreadPoolExecutor(1) for _ in steps]
-
-    def run_each(times: int) -> None:
-        running = [
-            pool.submit(contextvars.copy_context().run, lambda s=step: [s() for _ in range(times)])
-            for pool, step in zip(pools, steps, strict=True)
-        ]
-        for future in running:
-            future.result()
-
-    run_each(3)
-    seconds = seconds_per_call(lambda: run_each(calls), calls=1, warm_ups=0)
-    for pool in pools:
-        pool.shutdown()
-    return seconds / calls / len(steps)
+    seconds = seconds_per_call(update)
+    print(f"\nOptimizer, all on one card: {seconds:.3f} s; with it, {peak:.1f} GiB.")

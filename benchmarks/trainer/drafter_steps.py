@@ -1,6 +1,7 @@
-"""One drafter step, ours and two baselines'. Each draws anchors, builds masks and runs backward."""
+"""One drafter step, ours and the baselines'. Each draws anchors, builds masks and runs backward."""
 
 import functools
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import DEVICE, ON_GPU, Size, random_matrix, random_weights
+from common import DEVICE, ON_GPU, Size, random_matrix, random_weights, synchronize
+from plans import plan_of_one_step
 from specforge_peer import specforge_model
+from speculators_peer import speculators_model
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -17,16 +20,13 @@ from dflash_reference._data.schedule import Schedule
 from dflash_reference._data.token_store import Sample
 from dflash_reference._drafters.architectures import build_drafter
 from dflash_reference._drafters.backbone import EmbedAndHead
-from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
-from dflash_reference._drafters.dflash.model import DFlashObjective
 from dflash_reference._drafters.layers import attend
 from dflash_reference._drafters.masks import Blocks
-from dflash_reference._drafters.position_weights import Decay, Dpace
 from dflash_reference._target.model import HiddenStates
-from dflash_reference._training.packing import Document, Packer, ShapeBuckets
-from dflash_reference._training.replica import Replica, StepFunctions
+from dflash_reference._training.packing import Document
+from dflash_reference._training.pipeline import Pipeline
 
-_DECAY = 13.0
+DECAY = 13.0
 _PLAIN_LOSS_ROWS = 2048
 COMPARED_WEIGHT = "layers.0.self_attn.q_proj.weight"  # its gradient has been through every layer
 
@@ -57,40 +57,25 @@ class Step:
 class OurStep(Step):
     """As in training, the taps come from host memory in each step."""
 
-    def __init__(
-        self,
-        size: Size,
-        chunk_slots: int,
-        fp8: str = "off",
-        cuda_graphs: bool = False,
-        functions: StepFunctions | None = None,
-        decay: float | None = _DECAY,
-    ) -> None:
+    def __init__(self, size: Size, **settings: Any) -> None:
+        """Take `train`'s defaults for this size, but for `settings`."""
         super().__init__(size)
         self.taps = self.taps.to("cpu", non_blocking=True)
-        block_size = self.config.block_size
-        blocks = min(chunk_slots // block_size, size.anchors)
-        buckets = ShapeBuckets.up_to(size.tokens, blocks, block_size, static=ON_GPU)
-        self.functions = functions or StepFunctions(
-            compiled=ON_GPU, on_gpu=ON_GPU, cuda_graphs=cuda_graphs
-        )
-        cross_entropy = LinearCrossEntropy(self.frozen, fp8 != "off", self.functions.softmax)
-        weights = random_weights(self.config)
-        self._decay, head_rows = decay, np.arange(self.config.vocab_size)
-        objective = DFlashObjective(self.config, Decay(decay) if decay else Dpace(), head_rows)
-        self.replica = Replica(
-            self.config, weights, objective, cross_entropy, self.functions, buckets, fp8 == "all"
-        )
-        self._packer = Packer(buckets, objective)
-        if ON_GPU:
-            torch.cuda.synchronize()
+        plan = plan_of_one_step(size, **settings)
+        self.settings = plan.resolved()
+        pipeline = Pipeline(plan, [], self.frozen, first_weights=random_weights(self.config))
+        (worker,) = pipeline.drafter_workers
+        self.replica, self._packer = worker.replica, worker.packer
+        del pipeline, worker
+        gc.collect()  # of the optimizer, which the baselines' steps lack too
+        synchronize()
 
     def __call__(self) -> None:
         pack = self._packer.pack([Document(self.sample, self.draw_anchors())])
         self.replica.accumulate(pack, [HiddenStates([self.taps])])
 
     def gradient(self) -> Tensor | None:
-        if not self._decay:  # D-PACE has another loss than the baselines
+        if not self.settings.loss_decay:  # D-PACE has another loss than the baselines
             return None
         return self.replica.gradients[COMPARED_WEIGHT] / self.replica.loss_weight
 
@@ -118,7 +103,7 @@ class PlainStep(Step):
 
         slot = torch.arange(self.config.block_size, device=DEVICE)
         predicted = anchors[:, None] + slot
-        weights = (((slot > 0) & (predicted < tokens)) * torch.exp((1 - slot) / _DECAY)).flatten()
+        weights = (((slot > 0) & (predicted < tokens)) * torch.exp((1 - slot) / DECAY)).flatten()
         labels = self._ids[predicted.clamp(max=tokens - 1)].flatten()
         parts = (each.split(_PLAIN_LOSS_ROWS) for each in (drafter.norm(slots), labels, weights))
         total = sum(recomputed(self._loss, *part) for part in zip(*parts, strict=True))
@@ -139,7 +124,7 @@ class SpecForgeStep(Step):
     def __init__(self, size: Size, folder: Path) -> None:
         super().__init__(size)
         self._model = specforge_model(
-            folder, self.config, self.frozen, num_anchors=size.anchors, loss_decay_gamma=_DECAY
+            folder, self.config, self.frozen, num_anchors=size.anchors, loss_decay_gamma=DECAY
         )
         self._model.draft_model.load_state_dict(random_weights(self.config))
         self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)[None]
@@ -147,3 +132,29 @@ class SpecForgeStep(Step):
     def __call__(self) -> None:
         self._model.zero_grad()
         self._model(self._ids, self.taps[None], torch.ones_like(self._ids).float())[0].backward()
+
+
+class SpeculatorsStep(Step):
+    """speculators 0.9.0 with hard labels and D-PACE. On a GPU it compiles its whole forward."""
+
+    def __init__(self, size: Size, folder: Path) -> None:
+        super().__init__(size)
+        weights = random_weights(self.config)
+        self._model, self._loss = speculators_model(folder, self.config, self.frozen, weights)
+        self._ids = torch.from_numpy(self.sample.ids).to(DEVICE, torch.long)[None]
+        # It takes its labels from the target's logits.
+        self._final = random_matrix(1, size.tokens, self.config.hidden_size, scale=1)
+
+    def __call__(self) -> None:
+        self._model.zero_grad()
+        _, loss, _ = self._model(
+            hidden_states=self.taps[None],
+            input_ids=self._ids,
+            loss_mask=torch.ones_like(self._ids),
+            verifier_last_hidden_states=self._final,
+            document_ids=torch.zeros_like(self._ids),
+            loss_config=self._loss,
+            max_anchors=self.size.anchors,
+            per_position_loss_weight="dpace",
+        )
+        loss.backward()

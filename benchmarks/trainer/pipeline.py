@@ -2,126 +2,125 @@
 
 import contextlib
 import dataclasses
-import functools
-import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import numpy as np
 import torch
-import transformers
 from common import (
     DEVICE,
     ON_GPU,
     SIZE,
-    SMALL,
-    Size,
-    as_target,
     free_memory,
     hybrid_target,
     peak_gib,
-    random_model,
+    qwen3_target,
     random_weights,
     seconds_per_call,
 )
+from plans import plan_for, spread_lengths
 from table import print_head, print_row
 
-from dflash_reference import TrainConfig
 from dflash_reference._concurrency.streams import Event
-from dflash_reference._data.sources import Source
-from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._training.pipeline import Pipeline
-from dflash_reference._training.plan import Plan, choose_hardware, make_plan
+from dflash_reference._training.plan import Plan
 from dflash_reference._training.sources import QueueItem, live_sources
-from dflash_reference._training.tokens import tokenize_to_store
 from dflash_reference._training.workers import target_passes
 
 
 class _Case(NamedTuple):
     name: str
     make_target: Callable[[Path], Target]
-    size: Size
     steps: int
     batch_size: int
-    threads: tuple[int, int] = (1, 1)
-
-
-def _qwen3(size: Size, device: torch.device, folder: Path, **shape: int) -> Target:
-    drafter = size.drafter
-    config = transformers.Qwen3Config(
-        vocab_size=drafter.vocab_size,
-        hidden_size=drafter.hidden_size,
-        tie_word_embeddings=True,
-        **shape,
-    )
-    return as_target(random_model(config).to(device), folder)
 
 
 def _thin_target(folder: Path) -> Target:
     """A second device to overlap with. It has the real width and taps, and almost nothing else."""
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
-    return _qwen3(
+    return qwen3_target(
         SIZE, torch.device("cpu"), folder, num_hidden_layers=6, intermediate_size=64, **heads
     )
 
 
-def _small_target(folder: Path) -> Target:
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-    return _qwen3(SMALL, DEVICE, folder, num_hidden_layers=8, intermediate_size=3072, **heads)
-
-
-CASES = [
-    _Case("Reference, one card", hybrid_target, SIZE, steps=6 if ON_GPU else 2, batch_size=2),
-    *[_Case("Small, one card", _small_target, SMALL, 50, batch_size=6, threads=(2, 3))] * ON_GPU,
-    _Case("Thin target on the CPU", _thin_target, SIZE, steps=10 if ON_GPU else 3, batch_size=1),
+_CASES = [
+    _Case("Reference, one card", hybrid_target, steps=6 if ON_GPU else 1, batch_size=2),
+    _Case("Thin target on the CPU", _thin_target, steps=10 if ON_GPU else 2, batch_size=1),
 ]
 
 
 def compare_pipelines(folder: Path) -> None:
     print_head(
         "Pipeline: seconds for a short run, with filling and draining",
-        *("Case", "Threads", "Target alone", "Drafter alone", "Pipeline"),
+        *("Case", "Target alone", "Drafter alone", "Pipeline"),
         *("Share of what they allow", "One thread", "One lock", "Peak GiB"),
     )
-    for case in CASES:
+    for case in _CASES:
         free_memory()
         _compare(case, case.make_target(folder), folder)
 
 
-def _plan(case: _Case, target: Target, folder: Path) -> Plan:
-    """Lengths are spread evenly on a log scale, from a 64th of the longest."""
-    size, data, random = case.size, folder / "data.jsonl", np.random.default_rng(0)
-    longest = size.tokens - 3  # the prompt and two ends of turn make up the rest
-    lengths = np.geomspace(size.tokens // 64, longest, case.steps * case.batch_size).astype(int)
-    texts = (bytes(random.integers(97, 123, length, dtype=np.uint8)).decode() for length in lengths)
-    data.write_text("".join(json.dumps({"prompt": "?", "answer": text}) + "\n" for text in texts))
-    taps = size.drafter.target_layer_ids
-    config = TrainConfig(
-        target=folder,
-        data=data,
-        out=folder,
-        steps=case.steps,
-        batch_size=case.batch_size,
-        target_devices=[str(target.device)] * case.threads[0],
-        drafter_devices=[str(DEVICE)] * case.threads[1],
-        dtype="bfloat16",
-        learning_rate=1e-5,
-        max_length=size.tokens,
-        anchors=size.anchors,
-        block_size=size.drafter.block_size,
-        taps=taps if max(taps) < len(target.layers) - 1 else range(len(taps)),
-        allow_slow_kernels=True,
-    )
-    hardware = choose_hardware(config, info := TargetInfo(folder))
-    samples = tokenize_to_store(Source(data), info, hardware.max_length)
-    return dataclasses.replace(
-        make_plan(config, info, hardware, samples),
-        drafter=dataclasses.replace(size.drafter, target_layer_ids=tuple(config.taps)),
-    )
+def warm_pipeline(plan: Plan, target: Target) -> Pipeline:
+    """Build a pipeline and run it once, so that later runs compile, record and pin nothing."""
+    sources = live_sources(plan, {target.device: target})
+    weights = random_weights(plan.drafter)
+    pipeline = Pipeline(plan, sources, target.embed_and_head, first_weights=weights)
+    time_run(pipeline)
+    for worker in pipeline.target_workers + pipeline.drafter_workers:
+        worker.warm_up = lambda: None
+    return pipeline
+
+
+def time_run(pipeline: Pipeline) -> float:
+    return seconds_per_call(lambda: pipeline.run(lambda _: None), calls=1, warm_ups=0)
+
+
+class OneThread:
+    """Times the work of a pipeline's one target and one drafter thread in the calling thread."""
+
+    def __init__(self, plan: Plan, pipeline: Pipeline) -> None:
+        self._plan, self._pipeline, self._cores = plan, pipeline, torch.get_num_threads()
+        (self._producer,), (self._consumer,) = pipeline.target_workers, pipeline.drafter_workers
+        self._passes = {position: each for _, each in target_passes(plan) for position in each}
+        self._ready: dict[int, QueueItem] = {}
+        self.target_alone()  # pins host memory, which later passes reuse
+
+    def target_alone(self) -> float:
+        self._ready.clear()
+        return self._time(lambda: list(map(self._take_or_make, self._passes)))
+
+    def drafter_alone(self) -> float:
+        """Train on the hidden states that `target_alone` left."""
+        return self._time(self._consume)
+
+    def both_by_turns(self) -> float:
+        self._ready.clear()
+        return self._time(self._consume)
+
+    def _time(self, work: Callable[[], object]) -> float:
+        with self._pipeline.settings():
+            return seconds_per_call(work, calls=1, warm_ups=0)
+
+    def _consume(self) -> None:
+        for step in self._plan.steps:
+            self._consumer.step(step, self._take_with_all_cores, Event(DEVICE))
+
+    def _take_or_make(self, position: int) -> QueueItem:
+        if position not in self._ready:
+            positions = self._passes[position]
+            self._ready.update(zip(positions, self._producer.deliver(positions), strict=True))
+        return self._ready[position]
+
+    def _take_with_all_cores(self, position: int) -> QueueItem:
+        """One thread has them all. Compiled code must not see that, or it compiles again."""
+        share = torch.get_num_threads()
+        torch.set_num_threads(self._cores if self._plan.target_devices[0].type == "cpu" else share)
+        item = self._take_or_make(position)
+        torch.set_num_threads(share)
+        return item
 
 
 class _Guard:
@@ -130,12 +129,9 @@ class _Guard:
     def __init__(self) -> None:
         self.lock: Any = contextlib.nullcontext()
         self._compile = torch.compile
-        self._compiled: dict[str, Any] = {}  # a case's second pipeline reuses the first's
 
     def compile(self, function: Any, **options: Any) -> Callable[..., Any]:
-        compiled = self._compiled.setdefault(
-            function.__qualname__, self._compile(function, **options)
-        )
+        compiled = self._compile(function, **options)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self.lock:
@@ -144,79 +140,31 @@ class _Guard:
         return call
 
 
-def _warm_pipeline(plan: Plan, target: Target, guard: _Guard) -> Pipeline:
-    with (
-        mock.patch.object(torch, "compile", guard.compile),
-        mock.patch("dflash_reference._training.pipeline.initial_weights", random_weights),
-    ):
-        pipeline = Pipeline(
-            plan, live_sources(plan, {target.device: target}), target.embed_and_head
-        )
-    with pipeline.settings():
-        for worker in pipeline.target_workers + pipeline.drafter_workers:
-            worker.warm_up()
-            worker.warm_up = lambda: None
-    return pipeline
-
-
-def _once(work: Callable[[], object]) -> float:
-    return seconds_per_call(work, calls=1, warm_ups=0)
-
-
-def _time_in_one_thread(plan: Plan, pipeline: Pipeline) -> tuple[float, float, float]:
-    """The target alone, the drafter alone, and both by turns."""
-    (producer,), (consumer,) = pipeline.target_workers, pipeline.drafter_workers
-    cores = torch.get_num_threads()
-    passes = {position: each for _, each in target_passes(plan) for position in each}
-    ready: dict[int, QueueItem] = {}
-
-    def take_or_make(position: int) -> QueueItem:
-        if position not in ready:
-            ready.update(zip(passes[position], producer.deliver(passes[position]), strict=True))
-        return ready[position]
-
-    def produce() -> None:
-        ready.clear()
-        for position in passes:
-            take_or_make(position)
-
-    def take_with_all_cores(position: int) -> QueueItem:
-        """One thread has them all. Compiled code must not see that, or it compiles again."""
-        share = torch.get_num_threads()
-        torch.set_num_threads(cores if plan.target_devices[0].type == "cpu" else share)
-        delivery = take_or_make(position)
-        torch.set_num_threads(share)
-        return delivery
-
-    def consume() -> None:
-        for step in range(plan.schedule.steps):
-            consumer.step(step, take_with_all_cores, Event(DEVICE))
-
-    with pipeline.settings():
-        _once(produce)  # pins host memory, which later passes reuse
-        target, drafter = _once(produce), _once(consume)
-        ready.clear()
-        return target, drafter, _once(consume)
+def _plan(case: _Case, target: Target, folder: Path) -> Plan:
+    taps = SIZE.drafter.target_layer_ids
+    taps = taps if max(taps) < len(target.layers) - 1 else tuple(range(len(taps)))
+    return plan_for(
+        dataclasses.replace(SIZE, drafter=dataclasses.replace(SIZE.drafter, target_layer_ids=taps)),
+        folder,
+        spread_lengths(SIZE, case.steps * case.batch_size),
+        steps=case.steps,
+        batch_size=case.batch_size,
+        target_devices=[str(target.device)],
+        drafter_devices=[str(DEVICE)],
+    )
 
 
 def _compare(case: _Case, target: Target, folder: Path) -> None:
     plan, guard = _plan(case, target, folder), _Guard()
-    single = dataclasses.replace(
-        plan, target_devices=plan.target_devices[:1], drafter_devices=plan.drafter_devices[:1]
-    )
-    pipeline = _warm_pipeline(single, target, guard)
-    *stages, serial = _time_in_one_thread(single, pipeline)
+    with mock.patch.object(torch, "compile", guard.compile):
+        pipeline = warm_pipeline(plan, target)
+    alone = OneThread(plan, pipeline)
+    *stages, serial = alone.target_alone(), alone.drafter_alone(), alone.both_by_turns()
     allowed = sum(stages) if ON_GPU and target.device == DEVICE else max(stages)
-    for threads in dict.fromkeys([(1, 1), case.threads]):
-        guard.lock = contextlib.nullcontext()
-        if threads != (1, 1):
-            pipeline = _warm_pipeline(plan, target, guard)
-        run = functools.partial(pipeline.run, lambda _: None)
-        threaded, peak = _once(run), peak_gib()
-        guard.lock = threading.Lock()
-        print_row(
-            case.name,
-            "{} and {}".format(*threads),
-            *(f"{seconds:.2f}" for seconds in (*stages, threaded)),
-            *(f"{allowed / threaded:.1%}", f"{serial:.2f}", f"{_once(run):.2f}", f"{peak:.1f}"),
-        )
+    threaded, peak = time_run(pipeline), peak_gib()
+    guard.lock = threading.Lock()
+    print_row(
+        case.name,
+        *(f"{seconds:.2f}" for seconds in (*stages, threaded)),
+        *(f"{allowed / threaded:.1%}", f"{serial:.2f}", f"{time_run(pipeline):.2f}", f"{peak:.1f}"),
+    )

@@ -24,12 +24,8 @@ def import_specforge(folder: Path, name: str) -> Any:
     return importlib.import_module(f"specforge.{name}")
 
 
-def specforge_model(
-    folder: Path, ours: DrafterConfig, frozen: EmbedAndHead, **settings: Any
-) -> Any:
-    """Of our drafter's shape, with its own first weights, on the device and dtype of `ends`."""
-    family = import_specforge(folder, "algorithms.common.dflash_family_model")
-    backend = "flex_attention" if frozen.head.is_cuda else "sdpa"
+def layer_config(ours: DrafterConfig, attention: str) -> Any:
+    """Our drafter's shape, as the Qwen3 config that the peers build their layers from."""
     same = ("hidden_size", "vocab_size", "intermediate_size", "head_dim", "sliding_window")
     same += ("num_attention_heads", "num_key_value_heads", "block_size", "num_target_layers")
     config = transformers.Qwen3Config(
@@ -40,7 +36,17 @@ def specforge_model(
         rope_parameters={"rope_type": "default", "rope_theta": ours.rope_theta},
         dflash_config={"target_layer_ids": list(ours.target_layer_ids)},
     )
-    config._attn_implementation = backend
+    config._attn_implementation = attention
+    return config
+
+
+def specforge_model(
+    folder: Path, ours: DrafterConfig, frozen: EmbedAndHead, **settings: Any
+) -> Any:
+    """Of our drafter's shape, with its own first weights, on the device and dtype of `frozen`."""
+    family = import_specforge(folder, "algorithms.common.dflash_family_model")
+    backend = "flex_attention" if frozen.head.is_cuda else "sdpa"
+    config = layer_config(ours, backend)
     with frozen.head.device:
         drafter = family.DFlashDraftModel(config).to(frozen.head.dtype)
     head = torch.nn.Linear(ours.hidden_size, ours.vocab_size, bias=False, device="meta")

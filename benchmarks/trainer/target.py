@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import ON_GPU, SIZE, host_share, hybrid_target, seconds_per_call
+from common import ON_GPU, SIZE, hybrid_target, seconds_per_call
 from table import print_head, print_row
 
 from dflash_reference._concurrency.compiling import compiler_settings
@@ -54,10 +54,6 @@ def compare_targets(ceiling: float, folder: Path) -> None:
                 target.info.modeling, "causal_conv1d_fn", bindings.STAND_INS["causal_conv1d_fn"]
             ):
                 report_ours("Ours, with fla's convolution", 4)
-        print()
-        for times in (1, 2):  # a run with more than two target threads takes the longer passes
-            share = host_share(functools.partial(reader.read, np.split(ids, 4) * times))
-            print(f"Host's share of the time of a pass of {times * SIZE.tokens:,}: {share:.0%}.")
 
 
 def _time(work: Callable[[], object]) -> float:
