@@ -28,7 +28,7 @@ def measure_ours(link: Link, shape: str) -> None:
     link.reserve(_OUR_GIB[shape])
     with compiler_settings(threads=1):
         step = OurStep(_SIZES[shape])
-        other = "head" if step.settings.fp8 == "off" else "off"
+        other = "head" if step.fp8 == "off" else "off"
         _measure(link, f"{shape} step, ours", step)
         if has_fp8(DEVICE):
             del step

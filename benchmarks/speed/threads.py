@@ -27,7 +27,7 @@ def measure_interpreter(link: Link, folder: Path) -> None:
     torch_threadsafe_compile.enable()
     link.reserve(5)
     size, full, steps = (THIN, REFERENCE, 3) if ON_GPU else (TOY, TOY, 1)
-    defaults = plan_of_one_step(full).resolved()  # thin layers may have others
+    defaults = plan_of_one_step(full)  # thin layers may have others
     with _untuned_triton(), _launches_of_full_size(size.drafter, full.drafter):
         target = hybrid_target(folder, size)
         plan = plan_for(
