@@ -227,6 +227,9 @@ class Target:
         return transform if error.norm() <= 0.02 * own.norm() else None
 
     def _select(self, hidden_states: Sequence[Tensor], taps: Sequence[int]) -> Tensor:
+        expected = self.info.config.num_hidden_layers - len(self._skipped) + 1
+        if (count := len(hidden_states or ())) != expected:
+            raise RuntimeError(f"the target returned {count} hidden states instead of {expected}")
         first, width = self._layout.first_layer_entry, self.info.config.hidden_size
         entries = [first + tap - sum(layer <= tap for layer in self._skipped) for tap in taps]
         return torch.cat([residual_stream(hidden_states[entry], width) for entry in entries], -1)

@@ -13,6 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+pytest.importorskip("httpx2")
+
 from dflash_reference import InputError, train
 from dflash_reference._base.errors import RunError, Terminated
 from dflash_reference._commands import cli
