@@ -15,6 +15,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 # Weights of other modalities, and the second copies that peft saves of a grown embedding.
 _UNUSED = re.compile(r"vis(ion|ual)|audio|multi_?modal|projector|\.modules_to_save\.weight")
+_SCALING_KEYS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 
 
 class Adapter(NamedTuple):
@@ -22,6 +23,7 @@ class Adapter(NamedTuple):
     base: str  # where the config and the other weights are
     tokenizer: str  # where that is
     vocab_size: int  # the rows of the embedding or head that it brings, or 0
+    scaling: dict[str, Any]  # the settings that scale its weights
 
 
 def find_adapter(name: str) -> Adapter | None:
@@ -39,7 +41,8 @@ def find_adapter(name: str) -> Adapter | None:
             f"its base model {base} is gone: correct base_model_name_or_path in {path}"
         )
     tokenizer = name if _file_of(name, "tokenizer_config.json") else base
-    return Adapter(name, base, tokenizer, _vocab_size(name))
+    scaling = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
+    return Adapter(name, base, tokenizer, _vocab_size(name), scaling)
 
 
 def _file_of(name: str, file: str) -> str | None:

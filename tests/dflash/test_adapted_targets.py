@@ -99,6 +99,20 @@ def test_a_resumed_run_tells_another_adapter_from_another_dtype(configure, targe
     assert resume(config, dtype="bfloat16") == [2]
 
 
+@pytest.mark.parametrize("change", [{"lora_alpha": 32}, {"use_rslora": True}])
+def test_resuming_refuses_a_rescaled_adapter(configure, target_folder, data, tmp_path, change):
+    save_adapter(target_folder(), folder := tmp_path / "adapter")
+    config = train_until(configure(target=folder, steps=2), 1)
+    job, flags = (folder, data, tmp_path / "answers.jsonl"), {"max_new_tokens": 2, "device": "cpu"}
+    regenerate(*job, limit=2, **flags)
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match="the target's config changed"):
+        resume(config)
+    with pytest.raises(InputError, match="the target's config changed"):
+        regenerate(*job, **flags)
+
+
 def save_fp8(base, folder):
     shutil.copytree(base, folder)
     weights = load_file(folder / "model.safetensors")
