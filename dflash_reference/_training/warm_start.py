@@ -74,8 +74,9 @@ def _continued_shape(stored: DrafterConfig, config: TrainConfig) -> DrafterConfi
         "taps": (config.taps and _listed(config.taps), _listed(stored.target_layer_ids)),
         "mask_token_id": (config.mask_token_id, stored.mask_token_id),
         "intermediate_size": (config.intermediate_size, stored.intermediate_size),
-        "sliding_window": (config.sliding_window, window),
     }
+    if window or len(stored.layer_types) > 1:  # a lone full layer is what any window gives
+        pairs["sliding_window"] = config.sliding_window, window
     for name, (given, kept) in pairs.items():
         if given not in (None, kept):
             raise InputError(

@@ -99,3 +99,9 @@ def test_a_window_that_is_given_is_never_overridden(configure):
     with pytest.raises(InputError, match="--sliding-window 8, not 2048"):
         train(configure(init=first, sliding_window=2048))
     assert read_config(train(configure(init=first, sliding_window=None)))["sliding_window"] == 8
+
+
+def test_a_drafter_of_one_layer_continues_under_its_own_settings(configure):
+    first = train(configure(steps=0, layers=1, sliding_window=2048))
+    second = train(configure(steps=0, layers=1, sliding_window=2048, init=first))
+    assert read_config(second) == read_config(first)
