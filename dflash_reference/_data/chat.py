@@ -121,7 +121,8 @@ class ChatFormat:
         if not stored_tokens.has_stored(conversation):
             return stored_tokens.Stored([], set(), [])
         if self.thinking not in (None, conversation.thinking) and (
-            self._drops_reasoning or self._start != self._in_mode(conversation.thinking)._start
+            (self._drops_reasoning and self._has_reasoning(conversation))
+            or self._start != self._in_mode(conversation.thinking)._start
         ):
             problem = "an answer's token ids are of another thinking mode"
             return stored_tokens.Stored([], set(), [problem])
@@ -175,6 +176,10 @@ class ChatFormat:
             if token not in _THOUGHT_TAGS:
                 yield f"the text spells a special token, and is encoded as that token: {token}"
                 return
+
+    def _has_reasoning(self, conversation: Conversation) -> bool:
+        answers = [each for each in conversation.messages if each["role"] == "assistant"]
+        return any(reasoning_of(self._parsed(each)) for each in [*answers, *map(own_turn, answers)])
 
     def _mode_for(self, conversation: Conversation, answers: Collection[Message]) -> "ChatFormat":
         """Choose the thinking mode in which the answers were written, unless one is given."""

@@ -173,6 +173,19 @@ def test_a_flag_for_another_thinking_mode_overrules_the_ids(job):
     assert "another thinking mode" in job.counts.reasons()[0]
 
 
+def test_no_thinking_keeps_the_ids_if_it_changes_no_prompt_and_no_answer(job):
+    job.use("llama").ids += job.tokenizer.encode("é")[:1]  # which no text gives
+    job.run(CHAT)
+    assert job.learned(thinking=False) == job.seen
+    assert not job.counts.reasons()
+
+
+def test_no_thinking_drops_stored_reasoning_although_the_prompts_stay(job):
+    job.use("harmony").run({"prompt": "hi"})
+    ((_, ids),) = job.learned(thinking=False)
+    assert job.tokenizer.decode(ids) == FINAL + "<|return|>"
+
+
 def test_version_1_of_the_stored_ids_is_read():
     record = {
         "version": 1,
