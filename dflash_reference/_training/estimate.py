@@ -72,12 +72,13 @@ def estimate(plan: Plan) -> Estimate:
     every = 1 if config.save_every is None else config.save_every or plan.schedule.steps or 1
     saves = math.ceil(len(plan.steps) / every)
     kept = min((config.keep_checkpoints or KEEP_CHECKPOINTS) + 1, saves)  # one more while saving
+    are_cached = not config.has_stored_states and samples.nbytes < config.token_cache_gib * GIB
     disk = {
         "checkpoints, at most": kept * checkpoint,
         "drafter": drafter.parameters * plan.drafter_dtype.itemsize,
         "tokens": 5 * sum(samples.lengths),
         "logs": _METRICS_BYTES * plan.schedule.steps,
-        "cached tokens": samples.nbytes * (samples.nbytes < config.token_cache_gib * GIB),
+        "cached tokens": samples.nbytes * are_cached,
         "cached hidden states, at most": min(int(config.cache_gib * GIB), state_bytes(plan)),
     }
     positions = plan.schedule.length - min(plan.steps.start * plan.batch_size, plan.schedule.length)

@@ -97,6 +97,8 @@ class TrainingRun:
         else:
             samples = tokenize_to_store(data, info, hardware.max_length, scratch)
         self.plan = plan = make_plan(config, info, hardware, samples, step, origin.shape)
+        if stored:
+            stored.require_taps(plan)
         self._resolved = dataclasses.replace(plan.resolved(), tensorboard=tensorboard)
         rows = resume.fingerprint_data(samples.counts, plan.schedule.mix)
         if record:

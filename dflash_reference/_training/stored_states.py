@@ -87,8 +87,7 @@ class StoredStates:
             self._rows.append(number)
             yield sample
 
-    def load(self, plan: Plan) -> "StoredStates":
-        """Load what is needed of the target, and check the first file."""
+    def require_taps(self, plan: Plan) -> None:
         if plan.config.taps is None and plan.config.init is None:
             depth = plan.drafter.num_target_layers
             raise InputError(
@@ -96,6 +95,9 @@ class StoredStates:
                 "server's layer ids but the last, minus one. With speculators' defaults, that is "
                 f"--taps 1,{depth // 2 - 1},{depth - 4}"
             )
+
+    def load(self, plan: Plan) -> "StoredStates":
+        """Load what is needed of the target, and check the first file."""
         self._plan, self._reader = plan, StatesReader(plan)
         self.embed_and_head = self._reader.outer.embed_and_head
         self.fingerprint = self._reader.outer.fingerprint()

@@ -256,6 +256,12 @@ def test_a_dry_run_counts_no_layers_and_sends_no_prompt(served, server):
     assert not server.prompts
 
 
+def test_a_dry_run_on_files_guesses_no_taps_and_counts_no_token_cache(stored):
+    assert not dry_run(stored(dry_run=True)).disk["cached tokens"]
+    with pytest.raises(InputError, match="give --taps"):
+        dry_run(stored(dry_run=True, taps=None))
+
+
 def test_a_run_moves_between_a_server_and_the_whole_target_only_if_told(live, served):
     config = train_until(served(), 1)
     with pytest.raises(InputError, match="weights changed from embedding, norm and head"):
