@@ -91,5 +91,5 @@ class LinearCrossEntropy:
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._fp8_heads is None:
             return self.frozen.logits(hidden)
-        logits = fp8_linear(to_fp8(hidden, VALUES), self._fp8_heads[0], hidden.dtype)
+        logits = fp8_linear(to_fp8(hidden, VALUES), self._fp8_heads[0], hidden.dtype, True)
         return logits if self.frozen.head_bias is None else logits.add_(self.frozen.head_bias)

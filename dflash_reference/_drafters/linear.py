@@ -75,8 +75,10 @@ def to_fp8(matrix: Tensor, dtype: torch.dtype, bound: Tensor | None = None) -> F
     return Fp8((matrix.float() * (1 / scale)).clamp(-largest, largest).to(dtype), scale)
 
 
-def fp8_linear(rows: Fp8, weight: Fp8, dtype: torch.dtype) -> Tensor:
-    return torch._scaled_mm(rows.values, weight.values.T, rows.scale, weight.scale, out_dtype=dtype)
+def fp8_linear(rows: Fp8, weight: Fp8, dtype: torch.dtype, fast_sums: bool = False) -> Tensor:
+    """`fast_sums` accumulates in fewer bits than fp32, which only short sums can afford."""
+    operands = rows.values, weight.values.T, rows.scale, weight.scale
+    return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast_sums)
 
 
 class _Fp8Matmul(torch.autograd.Function):

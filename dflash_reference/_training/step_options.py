@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 # About 80 ms on an H100. With less work in a chunk, launching it takes a large part of that time.
 _MOST_GRAPHED_FLOPS = 5e13
+_MOST_UNGRAPHED_THREADS = 4  # with more, their launches queue for the GIL
 _LEAST_GRAPHED_SLOTS, _GRAPHED_CHUNKS = 2048, 4
 
 
@@ -48,7 +49,8 @@ def choose_step_options(
     graphs = config.cuda_graphs
     if graphs is None:
         is_possible = hardware.drafter_on_gpu and hardware.compile_layers
-        graphs = is_possible and _do_graphs_pay(drafter, min(usual, blocks) * size)
+        threads = len(hardware.target_devices) + len(hardware.drafter_devices)
+        graphs = is_possible and _do_graphs_pay(drafter, min(usual, blocks) * size, threads)
     if graphs:  # more chunks then cost little, so one small size serves, and one compile
         wanted = max(2 ** round(math.log2(usual / _GRAPHED_CHUNKS)), _LEAST_GRAPHED_SLOTS // size)
         sizes = ShapeBuckets.up_to(tokens, min(wanted, blocks), size, static=True).chunk_blocks
@@ -56,9 +58,10 @@ def choose_step_options(
     return StepOptions(buckets, _fp8(config, hardware, drafter), graphs)
 
 
-def _do_graphs_pay(drafter: DrafterConfig, slots: float) -> bool:
+def _do_graphs_pay(drafter: DrafterConfig, slots: float, threads: int) -> bool:
     layers = sum(weight.numel() for weight in build_drafter(drafter).layers.parameters())
-    if slots * (6 * layers + 4 * drafter.vocab_size * drafter.hidden_size) > _MOST_GRAPHED_FLOPS:
+    flops = slots * (6 * layers + 4 * drafter.vocab_size * drafter.hidden_size)
+    if flops > _MOST_GRAPHED_FLOPS and threads <= _MOST_UNGRAPHED_THREADS:
         return False
     if missing := missing_patches(FOR_CUDA_GRAPHS):
         _log.warning("Training is slower without CUDA graphs: the patch %s.", missing[0])
