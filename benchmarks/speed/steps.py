@@ -19,7 +19,7 @@ _SIZES = {"reference": REFERENCE if ON_GPU else TOY, "8B": QWEN3_8B if ON_GPU el
 _PEERS = {"speculators": SpeculatorsStep, "SpecForge": SpecForgeStep}
 _OUR_GIB, _PEER_GIB = {"reference": 36, "8B": 25}, {"reference": 65, "8B": 27}
 _COMPILING_GIB = 17
-_TIMED_CALLS = 3 if ON_GPU else 1
+_TIMED_CALLS = 6 if ON_GPU else 1
 
 
 def measure_ours(link: Link, shape: str) -> None:

@@ -17,6 +17,7 @@ import torch_threadsafe_compile
 from dflash_reference._concurrency import streams
 from dflash_reference._drafters.config import DrafterConfig
 from dflash_reference._drafters.cross_entropy import MOST_LOGITS
+from dflash_reference._training.plan import Plan
 
 # As in recipes/qwen3.6-27b.toml.
 _TARGET_THREADS, _DRAFTER_THREADS, _BATCH_SIZE = 5, 3, 12
@@ -27,7 +28,8 @@ def measure_interpreter(link: Link, folder: Path) -> None:
     torch_threadsafe_compile.enable()
     link.reserve(5)
     size, full, steps = (THIN, REFERENCE, 3) if ON_GPU else (TOY, TOY, 1)
-    defaults = plan_of_one_step(full)  # thin layers may have others
+    # Thin layers would get other defaults than the recipe's.
+    defaults = plan_of_one_step(full, target_devices=["cpu"] * _TARGET_THREADS)
     with _untuned_triton(), _launches_of_full_size(size.drafter, full.drafter):
         target = hybrid_target(folder, size)
         plan = plan_for(
@@ -40,6 +42,7 @@ def measure_interpreter(link: Link, folder: Path) -> None:
             drafter_devices=[str(DEVICE)] * _DRAFTER_THREADS,
             cuda_graphs=defaults.cuda_graphs,
             fp8=defaults.fp8,
+            chunk_slots=defaults.recipe.chunk_slots,
         )
         # The samples need no other, which saves compiling.
         largest = dataclasses.replace(
@@ -47,7 +50,8 @@ def measure_interpreter(link: Link, folder: Path) -> None:
             context_rows=plan.buckets.context_rows[:1],
             chunk_blocks=plan.buckets.chunk_blocks[:1],
         )
-        pipeline = warm_pipeline(dataclasses.replace(plan, buckets=largest), target)
+        with mock.patch.object(Plan, "compile_target", ON_GPU):
+            pipeline = warm_pipeline(dataclasses.replace(plan, buckets=largest), target)
         with link.alone():
             before = time.process_time()
             wall = time_run(pipeline)

@@ -47,8 +47,8 @@ def plan_for(size: Size, folder: Path, lengths: Sequence[int], **settings: Any) 
 
 def plan_of_one_step(size: Size, **settings: Any) -> Plan:
     """Plan one step on one sample, for a drafter whose target is never loaded."""
-    devices = {"target_devices": ["cpu"], "drafter_devices": [str(DEVICE)]}
+    settings = {"target_devices": ["cpu"], "drafter_devices": [str(DEVICE)], **settings}
     with tempfile.TemporaryDirectory() as name:
         qwen3_config(size).save_pretrained(name)
         save_tokenizer(folder := Path(name))
-        return plan_for(size, folder, [size.tokens], steps=1, batch_size=1, **devices, **settings)
+        return plan_for(size, folder, [size.tokens], steps=1, batch_size=1, **settings)
