@@ -17,7 +17,6 @@ import torch_threadsafe_compile
 from dflash_reference._concurrency import streams
 from dflash_reference._drafters.config import DrafterConfig
 from dflash_reference._drafters.cross_entropy import MOST_LOGITS
-from dflash_reference._training.plan import Plan
 
 # As in recipes/qwen3.6-27b.toml.
 _TARGET_THREADS, _DRAFTER_THREADS, _BATCH_SIZE = 5, 3, 12
@@ -50,8 +49,7 @@ def measure_interpreter(link: Link, folder: Path) -> None:
             context_rows=plan.buckets.context_rows[:1],
             chunk_blocks=plan.buckets.chunk_blocks[:1],
         )
-        with mock.patch.object(Plan, "compile_target", ON_GPU):
-            pipeline = warm_pipeline(dataclasses.replace(plan, buckets=largest), target)
+        pipeline = warm_pipeline(dataclasses.replace(plan, buckets=largest), target)
         with link.alone():
             before = time.process_time()
             wall = time_run(pipeline)

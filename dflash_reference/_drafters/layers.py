@@ -18,11 +18,24 @@ from .rope import Rotation
 KeysValues = tuple[Tensor, Tensor]  # each [key heads, rows, head_dim]
 Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 
+# In backward, one program walks all the queries of a context tile and key head. With fewer heads
+# than this, most of the GPU would wait for a few of them.
+_LEAST_KEY_HEADS = 4
+# For heads of 64, torch's own tiles take over three times as long in forward on an H200.
+_SMALL_TILES = {
+    **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "num_stages": 3, "num_warps": 4},
+    **{"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32},
+}
+
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) -> Tensor:
     if isinstance(mask, Tensor):
         return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
-    output = flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
+    if key.shape[1] < _LEAST_KEY_HEADS:
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    tiles: Any = _SMALL_TILES if query.shape[3] == 64 and query.dtype == torch.bfloat16 else None
+    output = flex_attention(query, key, value, None, mask, enable_gqa=True, kernel_options=tiles)
     assert isinstance(output, Tensor)
     return output
 

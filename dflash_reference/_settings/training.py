@@ -104,7 +104,7 @@ class TrainConfig(DataSettings):
     )
     checkpointing: bool = setting(False, "recompute the layers in backward, to save memory")
     fp8: Literal["off", "head", "all"] | None = setting(
-        None, "FP8 matmuls in the head, or the MLPs too", shown="head, where it can run"
+        None, "FP8 matmuls in the head, or the MLPs too", shown="head, from width 2048"
     )
     cuda_graphs: bool | None = setting(
         None, "replay the drafter's step as CUDA graphs", shown="where launching is the limit"

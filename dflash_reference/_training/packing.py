@@ -107,9 +107,11 @@ class Packer:
 
 
 def _chunk(blocks: Indices, size: int, targets: list[np.ndarray]) -> Chunk:
-    """Pad a chunk: repeat the last block, unscored, and score the first anchor with weight 0."""
+    """Pad a chunk with unscored blocks, and its scores with the first anchor's, of weight 0."""
     scored, labels, weights = targets
-    blocks = np.pad(blocks, ((0, 0), (0, size - blocks.shape[1])), mode="edge")
+    count = blocks.shape[1]
+    blocks = np.pad(blocks, ((0, 0), (0, size - count)), mode="edge")
+    blocks[:2, count:] = blocks[1, -1] // TILE * TILE  # an empty context, which touches no tile
     slots = np.flatnonzero(scored), labels[scored], weights[scored]
     spare = -len(slots[0]) % ROW_MULTIPLE
     padded = (torch.from_numpy(np.pad(field, (0, spare))) for field in slots)

@@ -34,7 +34,6 @@ from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
 
-_LEAST_FUSED_WIDTH = 2048
 _MOST_CHUNK_VALUES = 2**26  # slots times width, by default
 # For --hidden-states: the default threads, and the tokens that each asks for at once.
 _READERS, _READER_TOKENS = 4, 8192
@@ -114,9 +113,7 @@ class Plan(Hardware):
 
     @property
     def compile_target(self) -> bool:
-        """Whether to fuse the target's norms and MLPs. A narrow one would only start later."""
-        may_compile = self.target_devices[0].type == "cuda" and self.config.compile is not False
-        return may_compile and self.drafter.hidden_size >= _LEAST_FUSED_WIDTH
+        return self.target_devices[0].type == "cuda" and self.config.compile is not False
 
     @property
     def warmup_ratio(self) -> float:
@@ -201,6 +198,11 @@ class Plan(Hardware):
         ) + processes
 
 
+def _pass_tokens(devices: list[torch.device]) -> int:
+    """Launching a pass takes the GIL equally long at any length, so many threads take long ones."""
+    return RECIPES[devices[0].type].target_tokens * min(math.ceil(len(devices) / 2), 3)
+
+
 def make_plan(
     config: TrainConfig,
     target: TargetInfo,
@@ -232,7 +234,7 @@ def make_plan(
     placements = [Placement(device, target_dtype) for device in target_devices]
     if target_devices[0].type == "cuda":
         memory = DrafterMemory(config, drafter, buckets, drafter_dtype, drafter_devices)
-        longest_pass = max(2 * RECIPES["cuda"].target_tokens, longest_sample)
+        longest_pass = max(_pass_tokens(target_devices), longest_sample)
         activations = pass_bytes(target, min(longest_pass, most_tokens), states, target_dtype)
 
         def room(gpu: torch.device) -> int:
@@ -240,9 +242,7 @@ def make_plan(
 
         placements = place(weight_bytes(target, target_dtype), target_devices, target_dtype, room)
         target_devices = [placement.device for placement in placements]
-    # Launching a pass takes the GIL for the same time whatever its length, so many threads need
-    # longer passes.
-    target_tokens = RECIPES[target_devices[0].type].target_tokens * (1 + (len(target_devices) > 2))
+    target_tokens = _pass_tokens(target_devices)
     if config.hidden_states:
         target_tokens = min(_READER_TOKENS, own_batch * longest_sample)
     target_tokens = min(target_tokens, most_tokens)

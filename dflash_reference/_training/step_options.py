@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 _MOST_GRAPHED_FLOPS = 5e13
 _MOST_UNGRAPHED_THREADS = 4  # with more, their launches queue for the GIL
 _LEAST_GRAPHED_SLOTS, _GRAPHED_CHUNKS = 2048, 4
+_LEAST_FP8_WIDTH = 2048  # at 576, FP8 saves a twentieth of the step
 
 
 class StepOptions(NamedTuple):
@@ -69,13 +70,14 @@ def _do_graphs_pay(drafter: DrafterConfig, slots: float, threads: int) -> bool:
 
 
 def _fp8(config: TrainConfig, hardware: "Hardware", drafter: DrafterConfig) -> str:
-    """Return the --fp8 that was given, or by default `head` where that can run."""
+    """Return the --fp8 that was given, or by default `head` where that can run and pays."""
     if config.fp8 == "off":
         return config.fp8
     needs = _fp8_needs(config, hardware.drafter_devices, drafter)
     if config.fp8 and needs:
         raise InputError(f"--fp8 needs {needs}")
-    return config.fp8 or ("head" if hardware.compile_layers and not needs else "off")
+    pays = hardware.compile_layers and drafter.hidden_size >= _LEAST_FP8_WIDTH
+    return config.fp8 or ("head" if pays and not needs else "off")
 
 
 def _fp8_needs(

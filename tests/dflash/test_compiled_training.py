@@ -13,7 +13,6 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 import torch_threadsafe_compile
 from dflash_reference import InputError, evaluate, train
 from dflash_reference._target.model import Target
-from dflash_reference._training import plan
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.workers import DrafterWorker, TargetWorker
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
@@ -29,7 +28,6 @@ def losses(config):
 def train_and_count(config, cache):
     """Return Inductor's cache misses, the graphs made after warm-up, and reasons for giving up."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
-    plan._LEAST_FUSED_WIDTH = 0
     counters, at_end_of_warm_up = torch._dynamo.utils.counters, []
 
     def compiled_so_far():
