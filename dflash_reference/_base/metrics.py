@@ -1,6 +1,8 @@
 """Plain results: the figures of training and evaluation, and the rounds that decoding took."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FORMAT_VERSION = 1
@@ -34,12 +36,48 @@ class StepMetrics:
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     acceptance_length: float  # tokens that a verification pass yields, over all prompts
-    speedup: float  # speculative over plain tokens per second, prefill included
+    # These two are None without the baseline.
+    speedup: float | None  # speculative over plain tokens per second, prefill included
     identical: float | None  # the share of outputs equal to plain greedy; None when sampling
     prompts: int
     new_tokens: int
     verification_passes: int
     acceptance_by_position: tuple[float, ...] = ()  # the share of passes that kept each draft
+    standard_error: float | None = None  # of the acceptance length; None for a single row
+    drafter: str = ""
+    method: str = ""  # how it decoded
+    mismatch: str | None = None  # why outputs differ from plain greedy, if some do
+    # By category or file, if there are several.
+    groups: dict[str, "Evaluation"] = field(default_factory=dict, hash=False)
+    compared: tuple["Evaluation", ...] = ()  # the drafters of `compare`, which have these two:
+    difference: float | None = None  # the acceptance length, less the first drafter's
+    difference_error: float | None = None  # its standard error, paired by row
+
+
+def ratio_errors(samples: Sequence[Sequence[list[int]]]) -> list[float]:
+    """Return each sample's term in the error of tokens per pass, by the delta method.
+
+    A sample is a list of verification passes, each with the tokens that it gave.
+    """
+    tokens, passes = [sum(map(len, each)) for each in samples], list(map(len, samples))
+    total = max(sum(passes), 1)
+    ratio = sum(tokens) / total
+    return [(own - ratio * count) / total for own, count in zip(tokens, passes, strict=True)]
+
+
+def standard_error(errors: Sequence[float]) -> float | None:
+    count = len(errors)
+    return math.hypot(*errors) * math.sqrt(count / (count - 1)) if count > 1 else None
+
+
+def with_error(value: float | None, error: float | None = None, sign: str = "") -> str:
+    if value is None:
+        return ""
+    return f"{value:{sign}.2f}" + ("" if error is None else f" \N{PLUS-MINUS SIGN} {error:.2f}")
+
+
+def describe_method(sampling: str, max_new_tokens: int, block_size: int, dtype: str) -> str:
+    return f"{sampling}, up to {max_new_tokens} tokens, block size {block_size}, {dtype}"
 
 
 class Answer(NamedTuple):
@@ -74,6 +112,10 @@ class Decoded:
     @property
     def acceptance_length(self) -> float:
         return sum(self._yields) / self.passes if self.passes else 1.0
+
+    @property
+    def standard_error(self) -> float | None:
+        return standard_error(ratio_errors([answer.rounds[1:] for answer in self.answers]))
 
     @property
     def acceptance_by_position(self) -> tuple[float, ...]:

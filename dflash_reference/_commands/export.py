@@ -7,6 +7,7 @@ from typing import Any
 
 from .._base.errors import InputError
 from .._formats import FORMATS
+from .._formats.history import read_evaluation
 from .._settings.decoding import DrafterSettings
 from .._settings.fields import setting
 from .flags import command, flags_of, takes
@@ -20,6 +21,12 @@ class ExportConfig(DrafterSettings):
         "dflash",
         "; ".join(f"{name}: for {each.readers}" for name, each in FORMATS.items()),
         choices=tuple(FORMATS),
+    )
+    evaluation: str | Path | None = setting(
+        None,
+        "what eval --json printed for this drafter, for the model card",
+        metavar="FILE",
+        shown="the figure from validation",
     )
 
 
@@ -36,10 +43,11 @@ def export(config: ExportConfig) -> Path:
     parent = next(each for each in folder.absolute().parents if os.path.lexists(each))
     if not (os.path.isdir(parent) and os.access(parent, os.W_OK | os.X_OK)):
         raise InputError(f"cannot write to --out {folder}: {parent} is not a writable folder")
+    scores = read_evaluation(config.evaluation) if config.evaluation else ()
 
     from .._formats.saving import convert
 
-    convert(config, folder, FORMATS[config.format])
+    convert(config, folder, FORMATS[config.format], scores)
     return folder
 
 

@@ -24,9 +24,9 @@ def generate(config: GenerateConfig) -> Iterator[str]:
     """
     conversation = Conversation.of_prompt(config.prompt)
 
-    from .._decoding.speculator import load_speculator
+    from .._decoding.speculator import load_speculators
 
-    speculator, (ids,) = load_speculator(config, [conversation])
+    (speculator,), (ids,) = load_speculators(config, [conversation])
     return speculator.stream_text(ids, config.max_new_tokens)
 
 

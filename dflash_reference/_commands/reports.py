@@ -13,7 +13,7 @@ from .._concurrency.signals import Signals
 from .._concurrency.threads import ThreadGroup
 from .._concurrency.watchdog import Watchdog
 from .._report.page import write_report
-from .._settings.decoding import SpeculationSettings
+from .._report.table import evaluation_table
 from .._target.model import Target
 from .._training.folder import RunFolder
 from .._training.run import TrainingRun
@@ -81,22 +81,33 @@ def _write_run_report(run: TrainingRun) -> None:
     write_report(path, decoded, tokenizer=tokenizer, facts=facts, metrics=metrics, caveat=caveat)
 
 
-def write_eval_report(
-    path: Path, config: SpeculationSettings, target: Target, result: Evaluation, decoded: Decoded
-) -> None:
-    sampling = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
-    method = ", ".join(f"{name} {value:g}" for name, value in sampling.items() if value) or "greedy"
-    dtype = dtype_name(target.model.dtype)
+def write_eval_report(path: Path, target: Target, result: Evaluation, decoded: Decoded) -> None:
     facts = {
         "Target": target.info.name,
-        "Drafter": str(config.drafter),
-        "Decoding": f"{method}, up to {config.max_new_tokens} tokens, {dtype} on {target.device}",
-        "Speed-up": f"{result.speedup:.2f} times plain decoding",
+        "Drafter": result.drafter,
+        "Decoding": f"{result.method} on {target.device}",
     }
+    if result.speedup is not None:
+        facts["Speed-up"] = f"{result.speedup:.2f} times plain decoding"
+    if result.standard_error is not None:
+        facts["Standard error"] = f"{result.standard_error:.2f} of the acceptance length"
     if result.identical is not None:
         facts["Equal to plain greedy"] = f"{result.identical:.0%} of the outputs"
-    # Only a run's own drafter gets its curves.
-    folder = Path(os.path.expanduser(config.drafter)).resolve()
-    run = RunFolder(folder.parent)
-    metrics = run.metrics if folder == run.drafter else None
-    write_report(path, decoded, tokenizer=target.info.tokenizer, facts=facts, metrics=metrics)
+    write_report(
+        path,
+        decoded,
+        tokenizer=target.info.tokenizer,
+        facts=facts,
+        metrics=_metrics_of(Path(os.path.expanduser(result.drafter)).resolve()),
+        caveat=result.mismatch,
+        table=evaluation_table(result),
+    )
+
+
+def _metrics_of(drafter: Path) -> Path | None:
+    """Find the metrics of the run that this drafter is part of. Other neighbours get no curves."""
+    for run in map(RunFolder, [drafter, *drafter.parents[:2]]):
+        is_own = drafter in (run.drafter, run.best) or run.checkpoints in (drafter, drafter.parent)
+        if is_own or (drafter == run.path and run.has_metrics):
+            return run.metrics
+    return None

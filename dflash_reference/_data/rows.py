@@ -17,10 +17,11 @@ _PROMPT_KEYS = ("question", "prompt", "instruction", "input")
 _ANSWER_KEYS = ("answer", "response", "completion", "output")
 _SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PROBLEM, _SUBJECT_KEYS = "problem", ("subject", "type")  # of MATH
 THINKING_MODE = "thinking_mode"  # `regenerate` stores --thinking or --no-thinking there
 _USUAL_KEYS = (
     *(*_CHAT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, *TOOL_KEYS, *REASONING_KEYS),
-    *("text", "context", "history", "turns", "category", THINKING_MODE),
+    *("text", "context", "history", "turns", "category", THINKING_MODE, _PROBLEM, *_SUBJECT_KEYS),
 )
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*{\s*['"](role|content)['"]\s*:.*}\s*]""", re.DOTALL)
 
@@ -45,7 +46,7 @@ class Columns:
     def main(self) -> set[str]:
         """List the columns of which each row needs one, in lower case."""
         given = {name.strip().lower() for name in (self.messages, self.prompt, self.text) if name}
-        return given or {*_CHAT_KEYS, *_PROMPT_KEYS, "text", "turns"}
+        return given or {*_CHAT_KEYS, *_PROMPT_KEYS, "text", "turns", _PROBLEM}
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,19 @@ class Conversation:
         return self.messages[:-1] if answered else self.messages
 
     @property
+    def open_turns(self) -> int:
+        """How many answers the target has to write: one for each of a benchmark's turns."""
+        return 1 + sum(isinstance(message, _Unanswered) for message in self.messages)
+
+    def answered(self, text: str) -> "Conversation":
+        """Fill the first open answer between two turns, if there is one."""
+        if self.open_turns == 1:
+            return self
+        messages = list(self.messages)
+        messages[len(self.prompt)] = {"role": "assistant", "content": text}
+        return dataclasses.replace(self, messages=messages)
+
+    @property
     def has_empty_prompt(self) -> bool:
         """Whether a chat has a blank message from the user, or none at all."""
         texts = [message["content"] for message in self.messages if message["role"] == "user"]
@@ -101,6 +115,11 @@ def parse_row(raw: object, source: str, columns: Columns, need_answers: bool) ->
         return Conversation([], source, text=text, unused_columns=_unused(row), category=category)
     elif _looks_like_json(row.get("turns")) and not _filled(row, _PROMPT_KEYS):
         messages = _turns(row.pop("turns"))
+    elif _PROBLEM in row and not need_answers and not _filled(row, _PROMPT_KEYS):
+        # Only as a prompt: its `answer` is a bare result, which is nothing to train on.
+        messages = _pair(row, Columns(prompt=_PROBLEM))
+        if not category and (keys := _filled(row, _SUBJECT_KEYS)):
+            category = as_text(str(row[keys[0]]), keys[0])
     else:
         messages = _pair(row, columns)
 

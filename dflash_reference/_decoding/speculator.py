@@ -1,7 +1,7 @@
 """Speculative decoding: draft a block, verify it, and roll back what was rejected."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from .._settings.decoding import SpeculationSettings
 from .._target.info import TargetInfo
 from .._target.model import Target
 from .._target.placement import place_for_decoding
+from .candidates import load_rival, with_block_size
 from .draft_runner import DraftRunner
 from .generation import decode_prompt, through_stop
 from .sampler import Sampler
@@ -105,27 +106,32 @@ def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRun
     return DynamicRunner(target, taps)
 
 
-def load_speculator(
-    settings: SpeculationSettings, conversations: Iterable[Conversation]
-) -> tuple[Speculator, list[list[int]]]:
-    """Load both models and tokenize the prompts. The target's weights come last."""
+def load_speculators(
+    settings: SpeculationSettings, conversations: Iterable[Conversation], rivals: Sequence[str] = ()
+) -> tuple[list[Speculator], list[list[int]]]:
+    """Load the drafters and their one target, whose weights come last. Tokenize the prompts."""
     drafter, recorded, thinking = load_drafter(settings.drafter)
     name = choose_target(settings.target, recorded, settings.drafter)
     if settings.thinking is not None:
         thinking = settings.thinking
     info = TargetInfo(name, settings.trust_remote_code, thinking)
     info.check_fits(drafter.config)
+    drafters = [drafter, *(load_rival(each, info) for each in rivals)]
+    drafters = [with_block_size(each, settings.block_size) for each in drafters]
     prompts = [info.prompt_ids(each, settings.max_new_tokens) for each in conversations]
     placement = place_for_decoding(
-        info, settings, sum(each.nbytes for each in drafter.parameters())
+        info, settings, sum(weight.nbytes for each in drafters for weight in each.parameters())
     )
     make_current(device := placement.device)
     target = Target.load(info, placement)
-    drafter, sampler = drafter.to(device, placement.dtype), _sampler(settings, device)
-    speculator = Speculator(target, drafter, sampler, settings.cuda_graphs)
-    if not speculator.replays_target:  # the graphs bring kernels of their own
+    dtype, graphs = placement.dtype, settings.cuda_graphs
+    speculators = [
+        Speculator(target, each.to(device, dtype), _sampler(settings, device), graphs)
+        for each in drafters
+    ]
+    if not speculators[0].replays_target:  # the graphs bring kernels of their own
         info.check_kernels(placement.devices, allow_slow=True)
-    return speculator, prompts
+    return speculators, prompts
 
 
 def _sampler(settings: SpeculationSettings, device: torch.device) -> Sampler:

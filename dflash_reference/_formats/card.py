@@ -1,19 +1,26 @@
-"""The model card. The target's name is the user's text, so it appears in code blocks only."""
+"""The model card. Names and settings are the user's text, so they appear in code blocks only."""
 
+import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterator
 
+from .._base.metrics import with_error
 from .._drafters.config import SLIDING, DrafterConfig
 from .engines import MERGE_FIRST, verdicts
 from .format import MERGED_TARGET, Export, Format
+from .history import History
 from .support import VERSIONS, YES
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
+_LOCAL_TARGET = "/path/to/target"
 
 
 def model_card(format: Format, export: Export) -> str:
     config, target, thinking = export.config, export.target, export.thinking
+    if is_local := os.path.isabs(target):  # a card gets published
+        target, export = os.path.basename(target), dataclasses.replace(export, target=_LOCAL_TARGET)
     header = ["tags: [dflash, speculative-decoding]"]
     if _HUB_NAME.fullmatch(target):
         header.append(f"base_model: {json.dumps(target)}")
@@ -24,6 +31,8 @@ def model_card(format: Format, export: Export) -> str:
         f"{config.block_size - 1} tokens in one pass, and this target verifies them:",
         _code("text", target),
         _shape_table(config),
+        *_acceptance(export.history),
+        *_training(export.history),
         "## Serving",
         "Run a command in this folder, or put the folder's path or hub name in the place of `.`.",
     ]
@@ -34,12 +43,42 @@ def model_card(format: Format, export: Export) -> str:
         )
     if export.is_adapter:
         parts.append(f"{MERGE_FIRST} Put that folder in the place of `{MERGED_TARGET}`.")
+    elif is_local:
+        parts.append(f"Put the target's folder in the place of `{_LOCAL_TARGET}`.")
     parts += _readers(format, export)
     parts.append(
         "A weak drafter costs speed and raises no error, so measure the acceptance length on your "
         "own prompts."
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _acceptance(history: History) -> Iterator[str]:
+    yield "## Acceptance"
+    if not history.scores:
+        yield (
+            "No measurement is recorded. `dflash-reference export --evaluation FILE` adds what "
+            "`dflash-reference eval --json` prints."
+        )
+        return
+    yield "The acceptance length, in tokens per verification pass, with its standard error:"
+    lines = [
+        f"{with_error(score.acceptance_length, score.standard_error)}  {score.data} "
+        f"(n = {score.prompts}; {score.method})"
+        for score in history.scores
+    ]
+    yield _code("text", "\n".join(lines))
+
+
+def _training(history: History) -> Iterator[str]:
+    if history.step is None:
+        return
+    yield "## Training"
+    data = f" over a dataset of {history.samples:,} samples" if history.samples else ""
+    start = ", starting from another drafter" if history.is_warm_start else ""
+    yield f"These are the weights after step {history.step:,} of a run{data}{start}. Its settings:"
+    lines = [f"{name} = {json.dumps(value)}" for name, value in history.settings.items()]
+    yield _code("toml", "\n".join(lines))
 
 
 def _readers(format: Format, export: Export) -> Iterator[str]:

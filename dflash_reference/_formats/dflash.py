@@ -1,5 +1,6 @@
 """The format of z-lab's `dflash` package, which training writes and the loader reads."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -25,6 +26,7 @@ def _config(export: Export) -> dict[str, Any]:
             "format_version": FORMAT_VERSION,
             "target": export.target,
             "thinking": export.thinking,
+            "history": dataclasses.asdict(export.history),
         },
     }
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import InputError
 from .._drafters.config import DrafterConfig
+from .history import History
 
 if TYPE_CHECKING:
     from .._target.info import TargetInfo
@@ -32,6 +33,7 @@ class Export:
     target: str
     thinking: bool | None
     target_info: "TargetInfo | None" = None  # z-lab's format can be written from the name alone
+    history: History = dataclasses.field(default_factory=History)
 
     @property
     def is_adapter(self) -> bool:

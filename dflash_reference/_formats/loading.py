@@ -17,7 +17,9 @@ from .._base.errors import InputError, one_line
 from .._drafters.architectures import build_drafter
 from .._drafters.backbone import Drafter
 from .._drafters.config import DrafterConfig
+from .checkpoint import read_as_drafter
 from .dflash import FORMAT_VERSION
+from .history import History
 from .parsing import parse_config, unknown_keys
 
 _log = logging.getLogger(__name__)
@@ -35,11 +37,21 @@ class Exported(NamedTuple):
 
 
 def load_drafter(folder: str | Path) -> Exported:
-    """Load and check a drafter, from a folder or a hub name such as z-lab/Qwen3-8B-DFlash-b16."""
+    """Load and check a drafter: a folder, a checkpoint, a run's latest, or a hub name."""
+    return load_with_history(folder)[0]
+
+
+def load_with_history(folder: str | Path) -> tuple[Exported, History]:
+    if checkpoint := read_as_drafter(Path(os.path.expanduser(folder))):
+        config, weights, target, thinking, history = checkpoint
+        if mismatch := _mismatch(config, weights):
+            raise InputError(f"the weights in {folder} do not fit its checkpoint.json: {mismatch}")
+        return Exported(build_drafter(config, weights), target, thinking), history
     local, failure = _locate(os.path.expanduser(folder)), f"cannot load the drafter in {folder}"
     try:
         document = _read_json(local / "config.json")
         target, thinking = _recorded(document)
+        history = History.parse((document.get("dflash_reference") or {}).get("history") or {})
         config = parse_config(document)
         weights = _read_weights(local)
     except KeyError as error:
@@ -50,7 +62,7 @@ def load_drafter(folder: str | Path) -> Exported:
         raise InputError(f"the weights in {folder} do not fit its config.json: {mismatch}")
     if unknown := unknown_keys(document):
         _log.warning("The drafter %s has settings that are ignored: %s", folder, ", ".join(unknown))
-    return Exported(build_drafter(config, weights), target, thinking)
+    return Exported(build_drafter(config, weights), target, thinking), history
 
 
 def choose_target(given: str | Path | None, recorded: str | None, folder: str | Path) -> str | Path:
@@ -69,10 +81,10 @@ def _locate(name: str) -> Path:
             raise InputError(
                 f"{name} is not a drafter folder, nor can it be had from the hub: {one_line(error)}"
             ) from error
-    if not os.path.isfile(folder / "config.json"):
-        hint = f": try {folder / 'drafter'}" if os.path.isdir(folder / "drafter") else ""
-        raise InputError(f"{name} is not a drafter folder, as it has no config.json{hint}")
-    return folder
+    for each in (folder, folder / "drafter"):
+        if os.path.isfile(each / "config.json"):
+            return each
+    raise InputError(f"{name} is not a drafter folder, as it has no config.json or checkpoint")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

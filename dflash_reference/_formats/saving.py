@@ -18,7 +18,8 @@ from .._target.info import TargetInfo
 from .card import model_card
 from .dflash import DFLASH_FORMAT
 from .format import Export, Format
-from .loading import choose_target, load_drafter
+from .history import History, Score
+from .loading import choose_target, load_with_history
 
 _Weights = dict[str, Tensor]
 
@@ -30,17 +31,21 @@ def save_drafter(
     target: TargetInfo | str,
     dtype: torch.dtype,
     thinking: bool | None = None,
+    history: History | None = None,
 ) -> None:
     """Write a drafter in z-lab's format, in the place of any earlier `folder`."""
     config, weights = _with_sorted_taps(config, weights)
     name, info = (target, None) if isinstance(target, str) else (target.name, target)
     export = Export(config, _class_name(config), dtype_name(dtype), name, thinking, info)
+    export = dataclasses.replace(export, history=history or History())
     _write(folder, DFLASH_FORMAT, export, weights, replace=True)
 
 
-def convert(settings: DrafterSettings, out: Path, format: Format) -> None:
-    """Write a stored drafter to the new folder `out`."""
-    drafter, recorded, thinking = load_drafter(settings.drafter)
+def convert(
+    settings: DrafterSettings, out: Path, format: Format, scores: tuple[Score, ...] = ()
+) -> None:
+    """Write a stored drafter to the new folder `out`. Any `scores` replace its own."""
+    (drafter, recorded, thinking), history = load_with_history(settings.drafter)
     name = choose_target(settings.target, recorded, settings.drafter)
     try:
         info = TargetInfo(name, settings.trust_remote_code)
@@ -52,7 +57,8 @@ def convert(settings: DrafterSettings, out: Path, format: Format) -> None:
     config, weights = _with_sorted_taps(drafter.config, drafter.state_dict())
     dtype = functools.reduce(torch.promote_types, {weight.dtype for weight in weights.values()})
     export = Export(config, _class_name(config), dtype_name(dtype), info.name, thinking, info)
-    _write(out, format, export, weights, replace=False)
+    history = dataclasses.replace(history, scores=scores or history.scores)
+    _write(out, format, dataclasses.replace(export, history=history), weights, replace=False)
 
 
 def _class_name(config: DrafterConfig) -> str:

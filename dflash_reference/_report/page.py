@@ -1,6 +1,6 @@
 """Fills the template, and writes the page."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,15 @@ def write_report(
     facts: Mapping[str, str],
     metrics: Path | None,
     caveat: str | None = None,
+    table: Sequence[Sequence[str]] = (),
 ) -> None:
-    """Write the page, with `facts` in its header and `caveat` above the acceptance figures."""
+    """Write the page, with `facts` in its header `caveat` above the figures and `table` below."""
     history = History(metrics)
     page = _templates.get_template("page.html").render(
         decoded=decoded,
         facts=facts,
         caveat=caveat,
+        table=table,
         acceptance_figures=list(_acceptance_figures(decoded)),
         positions=charts.by_position(decoded),
         sample=typical_example(decoded, tokenizer),

@@ -38,7 +38,7 @@ class DeviceSettings(Settings):
 class DrafterSettings(Settings):
     """A stored drafter, and its target."""
 
-    drafter: str | Path = setting(MISSING, "a drafter's folder or hub name")
+    drafter: str | Path = setting(MISSING, "a drafter's folder or hub name, a checkpoint or a run")
     _: KW_ONLY
     target: str | Path | None = setting_of(TrainConfig, "target", None, shown="the drafter's own")
     trust_remote_code: bool = setting_of(TrainConfig, "trust_remote_code")
@@ -49,4 +49,7 @@ class SpeculationSettings(SamplingSettings, DeviceSettings, DrafterSettings):
     """What `generate` and `eval` share."""
 
     thinking: bool | None = setting_of(TrainConfig, "thinking", shown="as in training")
+    block_size: int | None = setting(
+        None, "draft smaller blocks, counting the anchor", minimum=2, shown="the drafter's"
+    )
     cuda_graphs: bool = setting(True, "replay decoding steps as CUDA graphs on a GPU")

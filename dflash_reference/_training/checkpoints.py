@@ -1,16 +1,12 @@
 """Checkpoints, written beside training. They are JSON and safetensors, so they hold no code."""
 
 import dataclasses
-import json
 import logging
-import re
 import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -20,33 +16,23 @@ from torch import Tensor
 from .._base.errors import InputError, one_line, writing
 from .._base.files import UNFINISHED, new_folder, remove_folder, write_json
 from .._base.heartbeat import start_thread, wait_until
-from .._base.migrations import migrate_checkpoint
-from .._base.tensor_files import HostTensor, crc32_of, write_safetensors
+from .._base.tensor_files import HostTensor, write_safetensors
 from .._concurrency.threads import join_briefly
+from .._formats.checkpoint import (
+    FORMAT_VERSION,
+    RECORD_FILE,
+    STATE_FILE,
+    list_checkpoints,
+    newest_whole,
+)
+from .._formats.checkpoint import Record as Record
 from .._settings.training import KEEP_CHECKPOINTS, SAVE_MINUTES, TrainConfig
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-_RECORD_FILE, _STATE_FILE = "checkpoint.json", "state.safetensors"
 THREAD_NAME = "checkpoint"
 _DEFAULT_SECONDS_BETWEEN = SAVE_MINUTES * 60
 _NOTICEABLE_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Record:
-    """A checkpoint's metadata. It needs no data position, which follows from step and seed."""
-
-    step: int
-    elapsed_seconds: float
-    settings: dict[str, Any]  # by field of `TrainConfig`
-    inputs: dict[str, Any]  # a fingerprint of the data, and of each part of the target
-    drafter: dict[str, Any]  # by field of `DrafterConfig`
-
-
-class _Damaged(Exception):
-    """A checkpoint is torn or changed. The message says how."""
 
 
 class Checkpoints:
@@ -55,28 +41,14 @@ class Checkpoints:
         self.last_good: Path | None = None
         self._damaged: list[Path] = []
 
-    def _listed(self) -> list[tuple[int, Path]]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("*"))
-        return sorted((int(name[1]), self._folder / name[0]) for name in names if name)
-
     def find_newest_whole(self) -> Record | None:
-        for step, folder in reversed(self._listed()):
-            try:
-                record = _read_record(folder, step)
-            except _Damaged as damage:
-                _log.error("The checkpoint %s is damaged, and is passed over: %s.", folder, damage)
-                self._damaged.append(folder)
-            except OSError as error:  # it may be whole, so nothing must replace it
-                raise InputError(f"cannot read the checkpoint {folder}: {error.strerror}") from None
-            else:
-                self.last_good = folder
-                return record
-        return None
+        self.last_good, record = newest_whole(self._folder, self._damaged) or (None, None)
+        return record
 
     def load_state(self) -> dict[str, Tensor]:
         assert self.last_good
         try:
-            return load_file(self.last_good / _STATE_FILE)
+            return load_file(self.last_good / STATE_FILE)
         except SafetensorError as error:
             raise InputError(
                 f"cannot load the checkpoint {self.last_good}: {one_line(error)}. Move it away"
@@ -103,30 +75,12 @@ class Checkpoints:
         folder = self._folder / f"step-{record.step:08}"
         with writing(f"the checkpoint {folder}"):
             with new_folder(folder) as partial:
-                checksum = write_safetensors(partial / _STATE_FILE, state)
+                checksum = write_safetensors(partial / STATE_FILE, state)
                 document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
-                write_json(partial / _RECORD_FILE, {**document, "state_crc32": checksum})
+                write_json(partial / RECORD_FILE, {**document, "state_crc32": checksum})
             self.last_good = folder
-            for _, old in self._listed()[:-keep]:
+            for _, old in list_checkpoints(self._folder)[:-keep]:
                 remove_folder(old)
-
-
-def _read_record(folder: Path, step: int) -> Record:
-    try:
-        document = json.loads((folder / _RECORD_FILE).read_bytes())
-        if document["format_version"] <= FORMAT_VERSION:
-            document = migrate_checkpoint(document)
-            record = Record(*(document[field.name] for field in dataclasses.fields(Record)))
-            if record.step != step:
-                raise _Damaged(f"{_RECORD_FILE} is of step {record.step}")
-            if crc32_of(folder / _STATE_FILE) != document["state_crc32"]:
-                raise _Damaged(f"{_STATE_FILE} is torn or changed, as its checksum is wrong")
-            return record
-    except FileNotFoundError as error:
-        raise _Damaged(f"{Path(error.filename).name} is missing") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise _Damaged(f"{_RECORD_FILE} is torn or changed ({one_line(error)})") from None
-    raise InputError(f"a newer release wrote the checkpoint {folder}: upgrade this package")
 
 
 class Checkpointer:

@@ -13,6 +13,7 @@ class RunFolder:
     def __init__(self, out: str | Path) -> None:
         self.path = Path(os.path.expanduser(out))
         self.drafter = self.path / "drafter"
+        self.best = self.path / "best"
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.config = self.path / "resolved-config.toml"
@@ -36,5 +37,5 @@ class RunFolder:
             yield
 
     def _holds_run(self) -> bool:
-        has_drafter = os.path.lexists(self.drafter)
+        has_drafter = os.path.lexists(self.drafter) or os.path.lexists(self.best)
         return has_drafter or self.has_metrics or any(self.checkpoints.glob("step-*"))

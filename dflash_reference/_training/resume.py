@@ -93,11 +93,7 @@ def stored_shape(record: Record) -> DrafterConfig:
     kind = ARCHITECTURES[record.drafter.get("architecture", "dflash")].config
     values = {field.name: record.drafter.get(field.name) for field in dataclasses.fields(kind)}
     _refuse_shape(differences(record.drafter, values, str))
-    return kind(**{name: _with_tuples(value) for name, value in values.items()})
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+    return record.shape
 
 
 def check_processes_agree(each: list[dict[str, Any]]) -> None:

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from .._base.copies import check_copies
-from .._base.devices import has_own_gpus
+from .._base.devices import dtype_name, has_own_gpus
 from .._base.errors import InputError, one_line
 from .._base.metrics import Decoded, StepMetrics
 from .._concurrency.compiling import require_patches
@@ -19,12 +21,14 @@ from .._concurrency.watchdog import Stalled, Watchdog
 from .._data.mixing import describe_datasets
 from .._data.sources import Source
 from .._formats.engines import log_engines
+from .._formats.history import Score
 from .._formats.saving import save_drafter
 from .._settings.config_file import write_config_file
 from .._settings.training import TrainConfig
 from .._target.fingerprint import fingerprint_files
 from .._target.info import TargetInfo
 from . import resume
+from .best import BestDrafter
 from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
 from .dashboards import check_wandb, uses_tensorboard
 from .folder import RunFolder
@@ -53,6 +57,7 @@ class TrainingRun:
         self.folder = RunFolder(config.out)
         self._checkpoints = Checkpoints(self.folder.checkpoints)
         self._validator: Validator | None = None
+        self._best: BestDrafter | None = None
         self._logs: Logs | None = None
 
     def train(
@@ -122,9 +127,15 @@ class TrainingRun:
             resume.check_inputs(record, config, weights)
         inputs, settings = self._inputs | weights, resume.lasting_settings(self._resolved)
         resume.check_processes_agree(processes.gather(settings | inputs))
-        elapsed = record.elapsed_seconds if record else 0.0
         self._start = self._logged = Record(
-            plan.steps.start, elapsed, settings, inputs, resume.drafter_shape(plan.drafter)
+            step=plan.steps.start,
+            elapsed_seconds=record.elapsed_seconds if record else 0.0,
+            settings=settings,
+            inputs=inputs,
+            drafter=resume.drafter_shape(plan.drafter),
+            target=plan.target.name,
+            dtype=dtype_name(plan.drafter_dtype),
+            score=record.score if record else None,
         )
 
         processes.use_nccl(plan.drafter_devices[0], has_own_gpus())
@@ -199,14 +210,15 @@ class TrainingRun:
             with watchdog:
                 self._take_steps(after_step, signals)
                 if self._is_leader:
-                    self._export(self._pipeline.optimizer.master_weights)
+                    self._export()
             with contextlib.suppress(PeerLost):  # the work is done
                 self._processes.finish()
 
     def _take_steps(self, after_step: Callable[[StepMetrics], None], signals: Signals) -> None:
         try:
-            if self._logs and self._logs.lacks_acceptance:  # the last start stopped before it
-                self._logs.add_acceptance(self._validate(self._start.step))
+            if self._validator:
+                self._best = BestDrafter(self.folder.best, self._validator)
+                self._catch_up()
             trace = self.folder.trace if self._config.profile and self._is_leader else None
             self._pipeline.run(after_step, trace)
         except BaseException as error:
@@ -220,13 +232,25 @@ class TrainingRun:
         signals.stop_raising()
         self._save_last()
 
-    def _export(self, weights: dict[str, Tensor]) -> None:
-        plan, folder, target = self.plan, self.folder.drafter, self.plan.target
-        if plan.steps and folder.exists():  # its report would be taken for ours
+    def _catch_up(self) -> None:
+        """Validate the step that the run resumes from, if the last start stopped before that."""
+        lacks_row = self._logs and self._logs.lacks_acceptance
+        if self._start.step and (lacks_row or not self._start.score):
+            score = self._validate(self._start.step)
+            self._logged = dataclasses.replace(self._start, score=score or self._start.score)
+            if self._logs and lacks_row and score:
+                self._logs.add_acceptance(score.acceptance_length)
+
+    def _export(self) -> None:
+        if self.plan.steps and self.folder.drafter.exists():  # its report would be taken for ours
             with contextlib.suppress(OSError):
                 self.folder.report.unlink()
-        thinking = plan.config.thinking
-        save_drafter(folder, plan.drafter, weights, target, plan.drafter_dtype, thinking)
+        self._save_drafter(self._logged, self.folder.drafter)
+
+    def _save_drafter(self, record: Record, folder: Path) -> None:
+        plan, weights = self.plan, self._pipeline.optimizer.master_weights
+        dtype, thinking = plan.drafter_dtype, plan.config.thinking
+        save_drafter(folder, plan.drafter, weights, plan.target, dtype, thinking, record.history)
 
     def decode(self) -> Decoded:
         """Measure the final drafter on the held-out prompts, or else on a few training prompts."""
@@ -237,19 +261,26 @@ class TrainingRun:
                 validator = self._make_validator(prompts)
         return validator.decode(self._pipeline.optimizer.master_weights, about)
 
-    def _validate(self, step: int) -> float | None:
-        if not (self._validator and self._validator.is_due(step)):
+    def _validate(self, step: int) -> Score | None:
+        """Measure the drafter if that is due, and keep it if it is the best."""
+        if not (self._validator and self._best and self._validator.is_due(step)):
             return None
-        length = self._validator.acceptance_length(self._pipeline.optimizer.master_weights)
+        score = self._validator.score(weights := self._pipeline.optimizer.master_weights)
+        length = score.acceptance_length
         _log.info("Step %d: acceptance length %.2f on held-out prompts", step, length)
-        return length
+        record = dataclasses.replace(self._start, step=step, score=score)
+        self._best.offer(length, weights, functools.partial(self._save_drafter, record))
+        return score
 
-    def _log_step(self, metrics: StepMetrics, length: float | None = None) -> StepMetrics:
+    def _log_step(self, metrics: StepMetrics, score: Score | None = None) -> StepMetrics:
         elapsed = self._start.elapsed_seconds + metrics.elapsed_seconds
+        length = score.acceptance_length if score else None
         metrics = dataclasses.replace(metrics, elapsed_seconds=elapsed, acceptance_length=length)
         if self._logs:
             self._logs.add(metrics)
-        self._logged = dataclasses.replace(self._start, step=metrics.step, elapsed_seconds=elapsed)
+        self._logged = dataclasses.replace(
+            self._start, step=metrics.step, elapsed_seconds=elapsed, score=score
+        )
         return metrics
 
     def _save(self) -> None:

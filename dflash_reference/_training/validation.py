@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from .._base.copies import safe_copies
-from .._base.devices import on_device
+from .._base.devices import dtype_name, on_device
 from .._base.errors import InputError
 from .._base.heartbeat import beat
-from .._base.metrics import Answer, Decoded
+from .._base.metrics import Answer, Decoded, describe_method
 from .._data.counts import Counts
 from .._data.sources import Source
 from .._decoding.answering import write_answers
 from .._drafters.architectures import build_drafter
 from .._drafters.backbone import Drafter, EmbedAndHead
 from .._drafters.masks import Blocks
+from .._formats.history import Score
 from .._target.model import Target
 from .plan import Plan
 
@@ -84,15 +85,29 @@ class Validator:
     def is_due(self, step: int) -> bool:
         return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
 
-    def acceptance_length(self, weights: dict[str, Tensor]) -> float:
-        return self.decode(weights, "held-out prompts").acceptance_length
+    def score(self, weights: dict[str, Tensor]) -> Score:
+        plan, decoded = self._plan, self.decode(weights, "validation prompts")
+        tokens, dtype = plan.config.validation_tokens, dtype_name(plan.drafter_dtype)
+        method = describe_method("greedy", tokens, decoded.block_size, dtype)
+        figures = len(decoded.answers), decoded.acceptance_length, decoded.standard_error
+        return Score(decoded.about, method, *figures)
 
     @torch.no_grad()
     def decode(self, weights: dict[str, Tensor], about: str) -> Decoded:
         """Compute the rounds that greedy speculative decoding would take, as in `eval`."""
         with safe_copies():
             own = {name: weight.to(self._frozen.head) for name, weight in weights.items()}
-        drafter = build_drafter(self._plan.drafter, own)
+        return self._decode(build_drafter(self._plan.drafter, own), about)
+
+    @torch.no_grad()
+    def decode_with(self, stored: Drafter) -> Decoded:
+        """Like `decode`, for a drafter from disk."""
+        self._plan.target.check_fits(stored.config)
+        if set(stored.config.target_layer_ids) != set(self._plan.drafter.target_layer_ids):
+            raise InputError("it reads other layers of the target than this run")
+        return self._decode(stored.to(self._frozen.head), "validation prompts")
+
+    def _decode(self, drafter: Drafter, about: str) -> Decoded:
         answers = [
             Answer(answer.prompt, _rounds(answer.tokens, list(self._drafts(drafter, answer))))
             for answer in self._answers
@@ -102,7 +117,10 @@ class Validator:
     def _drafts(self, drafter: Drafter, answer: Reference) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
         device, size = self._frozen.head.device, drafter.config.block_size
-        context = drafter.document_context(answer.taps.to(device))
+        taps = self._plan.drafter.target_layer_ids  # a stored drafter has them sorted
+        order = list(map(taps.index, drafter.config.target_layer_ids))
+        states = answer.taps.to(device).unflatten(1, (len(taps), -1))[:, order].flatten(1)
+        context = drafter.document_context(states)
         tokens = torch.tensor(answer.tokens, device=device)
         blocks_at_once = max(_SLOTS_AT_ONCE // size, 1)
         for places in torch.arange(len(tokens), device=device).split(blocks_at_once):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from dflash_reference import InputError, evaluate, generate, train
+from dflash_reference._data.rows import Conversation
 from dflash_reference._decoding import kv_cache
-from dflash_reference._decoding.compare import compare
+from dflash_reference._decoding.compare import run_trials, summarize
 from dflash_reference._decoding.generation import complete
 from dflash_reference._decoding.probes import pads_exactly
 from dflash_reference._decoding.sampler import Sampler
@@ -150,7 +151,10 @@ def test_threads_record_and_replay_beside_each_other(target_folder, monkeypatch)
 
 @pytest.mark.parametrize(("mistake", "acceptance"), [(0, 1.0), (1, 2.0), (None, 4.0)])
 def test_acceptance_length_runs_from_one_to_the_block_size(target_folder, mistake, acceptance):
-    result, _ = compare(Scripted(load(target_folder()), [mistake]), [PROMPT] * 2, 33, None)
+    speculator = Scripted(load(target_folder()), [mistake])
+    speculator.target.info.prompt_ids = lambda *_: PROMPT
+    (trials,) = run_trials([speculator], [Conversation.of_prompt("Hi")] * 2, 33, True, None)
+    result = summarize(speculator, trials)
     assert (result.acceptance_length, result.identical) == (acceptance, 1.0)
     assert (result.new_tokens, result.verification_passes) == (66, 64 / acceptance)
     assert result.acceptance_by_position == tuple(float(slot < acceptance) for slot in (1, 2, 3))

@@ -67,7 +67,7 @@ def test_an_adapter_is_merged_first(announce):
     log, card = announce(target_of("LlamaForCausalLM", adapter=True))
     assert "merge" in log
     assert "vllm serve /path/to/merged-target" in card
-    assert "/models/target" not in card.partition("## Serving")[2]
+    assert "/models/target" not in card
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_format_that_would_change_the_targets_ends_is_refused(
         ({"out": ""}, "--out is empty"),
         ({"out": "drafter"}, "already exists"),
         ({"out": "drafter/config.json/out"}, "not a writable folder"),
-        ({"drafter": "."}, "try drafter"),
+        ({"drafter": ".."}, "no config.json or checkpoint"),
     ],
 )
 def test_bad_arguments_are_named(source, monkeypatch, changes, cause):
@@ -148,6 +148,7 @@ def test_the_cards_script_for_transformers_runs(
     out = export(source, tmp_path / "out", format="transformers", target=target)
     _, (_, script), _ = read_card(out)
     monkeypatch.chdir(out)
-    exec(script, names := {})
+    assert "<i>" not in script
+    exec(script.replace("'/path/to/target'", repr(str(target))), names := {})
     assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
     assert "How many primes" in capsys.readouterr().out

@@ -33,7 +33,7 @@ STAGES = {
     "backward": ("drafter-1", Replica, "accumulate"),
     "gradient sum": ("drafter-0", ShardedOptimizer, "_add_others_gradients"),
     "update": ("drafter-1", ShardedOptimizer, "_update"),
-    "validation": ("MainThread", Validator, "acceptance_length"),
+    "validation": ("MainThread", Validator, "score"),
     "metrics": ("MainThread", Logs, "sync"),
     "checkpoint": ("checkpoint", Checkpoints, "write"),
 }

@@ -6,6 +6,8 @@ import signal
 import socket
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from dflash_reference import train
 from dflash_reference._settings.config_file import write_config_file
@@ -53,9 +55,11 @@ main()
 """
 
 
-def test_torchrun_resumes_restarts_and_matches_one_process(configure, tmp_path):
+def test_torchrun_resumes_restarts_and_matches_one_process(configure, data, tmp_path):
     settings = {"steps": None, "epochs": 3, "batch_size": 5}  # which leaves one for the last step
     settings["position_weights"] = "dpace"  # whose sum of weights the processes must exchange
+    settings |= {"validation_data": data, "validation_prompts": 1, "validate_every": 3}
+    settings["validation_tokens"] = 4
     train(alone := configure(**settings))
     config = train_until(configure(drafter_devices=["cpu"] * 2, **settings), 2)
     write_config_file(tmp_path / "run.toml", config)
@@ -69,7 +73,9 @@ def test_torchrun_resumes_restarts_and_matches_one_process(configure, tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("in each of 2 processes") == 2
     assert result.stdout.count("The drafter is in") == 1
-    assert_same_result(config, alone, exactly=False)
+    assert_same_result(config, alone, exactly=False, validated=True)
+    best = [load_file(each.out / "best" / "model.safetensors") for each in (config, alone)]
+    torch.testing.assert_close(*best, atol=5e-5, rtol=1e-4)
 
 
 def test_the_death_of_either_ends_the_other_and_both_resume(configure):
