@@ -108,7 +108,7 @@ class TrainingRun:
             resume.check_inputs(record, config, rows)
         for line in describe_datasets(samples.origins.datasets, plan.schedule):
             _log.info("  %s", line)
-        self.held_out = validation_prompts(plan, held_out) if held_out else []
+        self.held_out, self._about = validation_prompts(plan, held_out) if held_out else ([], "")
         _log.info("%s", plan.describe())
         log_engines(plan.drafter, info)
         self._record, self._first_weights, self._inputs = record, origin.weights, inputs | rows
@@ -265,7 +265,8 @@ class TrainingRun:
         """Measure the drafter if that is due, and keep it if it is the best."""
         if not (self._validator and self._best and self._validator.is_due(step)):
             return None
-        score = self._validator.score(weights := self._pipeline.optimizer.master_weights)
+        weights = self._pipeline.optimizer.master_weights
+        score = self._validator.score(weights, self._about)
         length = score.acceptance_length
         _log.info("Step %d: acceptance length %.2f on held-out prompts", step, length)
         record = dataclasses.replace(self._start, step=step, score=score)

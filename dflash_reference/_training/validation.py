@@ -41,7 +41,8 @@ class Reference(NamedTuple):
     taps: Tensor  # [prompt and answer, taps * hidden], on the host
 
 
-def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
+def validation_prompts(plan: Plan, source: Source) -> tuple[list[list[int]], str]:
+    """Return the prompts, and what the model card calls them."""
     config, counts = plan.config, Counts(source.skip_malformed)
     room = plan.max_length
     if plan.target.position_limit:
@@ -57,9 +58,10 @@ def validation_prompts(plan: Plan, source: Source) -> list[list[int]]:
             break
     if not prompts:
         raise InputError(f"no prompt to validate on: {'; '.join(counts.reasons())}")
-    for line in counts.reasons() + plan.samples.origins.describe_overlap(chosen):
+    overlap = plan.samples.origins.describe_overlap(chosen)
+    for line in counts.reasons() + overlap:
         _log.warning("Validation: %s", line)
-    return prompts
+    return prompts, "prompts that overlap the training data" if overlap else "validation prompts"
 
 
 def answer_limit(plan: Plan, prompt: list[int]) -> int:
@@ -85,12 +87,12 @@ class Validator:
     def is_due(self, step: int) -> bool:
         return step % self._plan.config.validate_every == 0 or step == self._plan.schedule.steps
 
-    def score(self, weights: dict[str, Tensor]) -> Score:
-        plan, decoded = self._plan, self.decode(weights, "validation prompts")
+    def score(self, weights: dict[str, Tensor], about: str) -> Score:
+        plan, decoded = self._plan, self.decode(weights, about)
         tokens, dtype = plan.config.validation_tokens, dtype_name(plan.drafter_dtype)
         method = describe_method("greedy", tokens, decoded.block_size, dtype)
         figures = len(decoded.answers), decoded.acceptance_length, decoded.standard_error
-        return Score(decoded.about, method, *figures)
+        return Score(about, method, *figures)
 
     @torch.no_grad()
     def decode(self, weights: dict[str, Tensor], about: str) -> Decoded:

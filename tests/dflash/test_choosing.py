@@ -133,6 +133,7 @@ def test_validation_reaches_the_card_and_new_prompts_remeasure_the_best(configur
     for folder, each in ((best, result), (drafter, *result.compared)):
         _, (_, scores, settings, *_), _ = read_card(folder)
         assert scores.startswith(f"{each.acceptance_length:.2f} ± {each.standard_error:.2f} ")
+        assert "overlap the training data" in scores
         stated = TrainConfig(target="t", data="d", out="o", **tomllib.loads(settings))
         assert (stated.steps, stated.learning_rate, stated.labels) == (24, 0.02, "target")
         assert str(data.parents[1]) not in (folder / "README.md").read_text()

@@ -88,6 +88,7 @@ def test_the_resolved_config_repeats_and_resumes_the_run(configure, monkeypatch,
 
 def test_every_setting_survives_a_config_file(tmp_path):
     by_kind = {"int": 7, "float": 0.5, "bool": True, "Sequence[int]": [1], "Sequence[str]": ["cpu"]}
+    by_kind["Sequence[float]"] = [0.5]
     for field in dataclasses.fields(TrainConfig):
         kinds = [value for kind, value in by_kind.items() if kind in str(field.type)]
         value = (choices_of(field) or kinds or ['a "\\ é\n\x7f😀'])[-1]
@@ -96,6 +97,7 @@ def test_every_setting_survives_a_config_file(tmp_path):
         config = TrainConfig(**{**settings, field.name: value})
         write_config_file(tmp_path / "run.toml", config)
         asked_each_time = dict.fromkeys(["resume", "accept_changes", "trust_remote_code"], False)
+        asked_each_time["dry_run"] = False
         assert TrainConfig(**read_config_file(tmp_path / "run.toml")) == dataclasses.replace(
             config, **asked_each_time
         )
