@@ -18,9 +18,24 @@ _V1_KEYS = {
 
 
 def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade `checkpoint.json`. Keys that version 1 could omit get the value that it implied."""
-    if document["format_version"] > 1:
-        return document
+    """Upgrade `checkpoint.json`. Keys that a version could omit get the value that it implied."""
+    if document["format_version"] < 2:
+        document = _checkpoint_to_v2(document)
+    if document["format_version"] < 3:
+        document = _checkpoint_to_v3(document)
+    return document
+
+
+def _checkpoint_to_v3(document: dict[str, Any]) -> dict[str, Any]:
+    drafter: dict[str, Any] = {"attention_bias": False, "final_logit_softcapping": None}
+    drafter |= {"input_embedding_scale": 1.0, "output_multiplier": 1.0}
+    return document | {
+        "settings": {"architecture": "dflash"} | document["settings"],
+        "drafter": drafter | document["drafter"],
+    }
+
+
+def _checkpoint_to_v2(document: dict[str, Any]) -> dict[str, Any]:
     inputs: dict[str, Any] = {"init": None, **_renamed(document["inputs"])}
     rows, samples, digest = re.split(" rows in | samples, ", inputs["data"])
     inputs["data"] = {"rows": int(rows), "samples": int(samples), "digest": digest}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._drafters.backbone import Drafter
+from .._drafters.backbone import Drafter, Drafts, Draw, EmbedAndHead
 from .._drafters.masks import Blocks, visible_keys
 from .._drafters.rope import Rotation
 from .kv_cache import KeyRanges, StaticKVCache
@@ -19,6 +19,7 @@ class DraftRunner:
     def __init__(self, drafter: Drafter, embedding: Tensor, use_graphs: bool) -> None:
         self._drafter = _with_fused_rotation(drafter) if use_graphs else drafter
         self._embedding, self._size, config = embedding, drafter.config.block_size, drafter.config
+        self._verified = config.draft_count + 1  # rows, which are never fewer than a block's
         shape = len(config.layer_types), config.num_key_value_heads, config.head_dim
         self._cache = StaticKVCache(*shape, embedding, use_graphs)
         self.length = 0  # of the context
@@ -27,19 +28,33 @@ class DraftRunner:
     def start(self, taps: Tensor) -> None:
         """Replace the context with a prompt's."""
         self.length = len(taps)
-        self._cache.reserve(self.length + self._size)
+        self._cache.reserve(self.length + self._verified)
         self._write_context(taps, 0)
 
     @torch.no_grad()
     def draft(self, anchor: int) -> Tensor:
         """Fill the block after the context: [block_size, hidden]."""
-        self._cache.reserve(self.length + self._size)
+        self._cache.reserve(self.length + self._verified)
         return self._cache.run("draft", self._fill_block, self._size, self.length, anchor)
+
+    @torch.no_grad()
+    def propose(self, anchor: int, frozen: EmbedAndHead, sample: Draw | None = None) -> Drafts:
+        """Draft after the context. A greedy proposal replays whole, so `frozen` must not change."""
+        if sample is not None:  # the random draws stay out of graphs
+            hidden = self.draft(anchor)
+            anchors = torch.full((1,), anchor, device=hidden.device)
+            return self._drafter.propose(hidden, anchors, frozen, sample)
+
+        def greedy(length: Tensor, anchors: Tensor) -> Drafts:
+            return self._drafter.propose(self._fill_block(length, anchors), anchors, frozen)
+
+        self._cache.reserve(self.length + self._verified)
+        return self._cache.run("greedy", greedy, self._size, self.length, anchor)
 
     @torch.no_grad()
     def offer(self, taps: Tensor) -> None:
         """Write the verified block's rows. They count as context once they are kept."""
-        self._cache.run("context", self._write_context, self._size, taps, self.length)
+        self._cache.run("context", self._write_context, self._verified, taps, self.length)
 
     def keep(self, count: int) -> None:
         self.length += count

@@ -1,5 +1,6 @@
 """Speculative decoding: draft a block, verify it, and roll back what was rejected."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator
 
@@ -29,7 +30,7 @@ class Speculator:
     def __init__(
         self, target: Target, drafter: Drafter, sampler: Sampler | None = None, graphs: bool = True
     ) -> None:
-        self.target, self.block_size = target, drafter.config.block_size
+        self.target, self.block_size = target, drafter.config.draft_count + 1  # as verified
         self.sampler, self._drafter = sampler or Sampler(), drafter
         self._frozen, self._stop_tokens = target.embed_and_head, target.stop_tokens
         use_graphs = graphs and has_triton(target.device)
@@ -66,9 +67,12 @@ class Speculator:
         return tokens
 
     def _propose(self, anchor: int) -> Drafts:
-        sample = self.sampler.sample_drafts if self.sampler.temperature else None
-        hidden = self._draft_runner.draft(anchor)
-        return self._drafter.propose(hidden, [anchor], self._frozen, sample)
+        sampler = self.sampler
+        if not sampler.temperature:
+            return self._draft_runner.propose(anchor, self._frozen)
+        if not self._drafter.truncates_drafts:
+            sampler = dataclasses.replace(sampler, top_p=None, top_k=None)
+        return self._draft_runner.propose(anchor, self._frozen, sampler.sample_drafts)
 
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
         """Decode without the drafter, on the same runner, so that a speed-up is the drafter's."""
@@ -97,7 +101,7 @@ def _runner_for(target: Target, drafter: Drafter, use_graphs: bool) -> TargetRun
     taps = drafter.config.target_layer_ids
     if use_graphs:
         if can_replay(target):
-            return StaticRunner(target, taps, drafter.config.block_size)
+            return StaticRunner(target, taps, drafter.config.draft_count + 1)
         _log.warning(
             "This kind of target decodes without CUDA graphs here, so it is slow with and without "
             "the drafter. Acceptance is unaffected; for speed, serve it with vLLM or SGLang."

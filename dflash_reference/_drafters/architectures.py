@@ -8,8 +8,15 @@ from torch import Tensor
 from .backbone import Drafter
 from .config import DrafterConfig
 from .dflash import DFLASH
+from .dflash2 import DFLASH2
 
-ARCHITECTURES = {"dflash": DFLASH}
+ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2}
+
+
+def with_architecture(dflash: DrafterConfig, name: str, is_trained: bool = False) -> DrafterConfig:
+    """Extend a DFlash drafter's config to the named architecture's."""
+    kind = ARCHITECTURES[name].config
+    return kind(**{**vars(dflash), "architecture": name, **kind.fitting(dflash, is_trained)})
 
 
 def build_drafter(config: DrafterConfig, weights: Mapping[str, Tensor] | None = None) -> Drafter:
@@ -21,10 +28,14 @@ def build_drafter(config: DrafterConfig, weights: Mapping[str, Tensor] | None = 
     return drafter
 
 
-def initial_weights(config: DrafterConfig, seed: int) -> dict[str, Tensor]:
-    """Draw fp32 weights, from a generator of their own that no other thread can disturb."""
+def initial_weights(
+    config: DrafterConfig, seed: int, kept: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """Draw the fp32 weights that `kept` lacks, from a generator that no other thread disturbs."""
     drafter, generator = build_drafter(config), torch.Generator().manual_seed(seed % 2**64)
     return {
-        name: drafter.initial_weight(name, weight.shape, generator)
+        name: kept[name]
+        if kept and name in kept
+        else drafter.initial_weight(name, weight.shape, generator)
         for name, weight in drafter.named_parameters()
     }

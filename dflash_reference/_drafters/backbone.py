@@ -22,7 +22,7 @@ RunLayer = Callable[[int, Any, Tensor, Rotation], Tensor]
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What lies between a target's final norm and its logits, besides the head."""
+    """What lies between a model's final norm and its logits, besides the head."""
 
     input_scale: float = 1.0  # of the head's input
     scale: float = 1.0  # of its output
@@ -33,6 +33,12 @@ class LogitTransform:
             return (logits * (self.scale / self.cap)).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits * self.scale
 
+    def slope(self, logits: Tensor) -> Tensor | None:
+        """Differentiate `after_head`, given its result. None stands for 1."""
+        if self.cap:
+            return (logits / self.cap).square_().sub_(1).mul_(-self.scale)
+        return None if self.scale == 1 else logits.new_full((), self.scale).expand_as(logits)
+
 
 @dataclass(frozen=True)
 class EmbedAndHead:
@@ -42,6 +48,7 @@ class EmbedAndHead:
     head: Tensor  # [vocabulary, hidden]
     head_bias: Tensor | None
     transform: LogitTransform | None = LogitTransform()  # None if the target does more than that
+    head_tokens: Tensor | None = None  # the token of each row, if the head has only some
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the bare head, through which the drafter learns and drafts.
@@ -65,21 +72,25 @@ class EmbedAndHead:
             )
         return self.transform
 
-    def greedy_tokens(self, hidden: Tensor) -> Tensor:
-        """Take each row's argmax. For few rows, this matmul order is 4x faster on a CPU in fp32."""
+    def transposed_logits(self, hidden: Tensor) -> Tensor:
+        """Return [vocabulary, rows]. For few rows, this order is 4x faster on a CPU in fp32."""
         logits = self.head @ hidden.T
-        return (logits if self.head_bias is None else logits + self.head_bias[:, None]).argmax(0)
+        return logits if self.head_bias is None else logits + self.head_bias[:, None]
+
+    def greedy_tokens(self, hidden: Tensor) -> Tensor:
+        return self.transposed_logits(hidden).argmax(0)
 
     @safe_copies()
     def to(self, device: torch.device, dtype: torch.dtype) -> "EmbedAndHead":
         embedding = self.embedding.to(device, dtype)
         head = embedding if self.head.is_set_to(self.embedding) else self.head.to(device, dtype)
         bias = None if self.head_bias is None else self.head_bias.to(device, dtype)
-        return replace(self, embedding=embedding, head=head, head_bias=bias)
+        tokens = None if self.head_tokens is None else self.head_tokens.to(device)
+        return replace(self, embedding=embedding, head=head, head_bias=bias, head_tokens=tokens)
 
     def with_head_rows(self, rows: Tensor) -> "EmbedAndHead":
         bias = None if self.head_bias is None else self.head_bias[rows]
-        return replace(self, head=self.head[rows], head_bias=bias)
+        return replace(self, head=self.head[rows], head_bias=bias, head_tokens=rows)
 
 
 class Drafts(NamedTuple):
@@ -95,6 +106,7 @@ Draw = Callable[[Tensor], Drafts]  # samples a draft from each row of logits
 
 class Drafter(nn.Module, abc.ABC):
     layer_class: ClassVar[type[Layer]] = Layer
+    truncates_drafts: ClassVar[bool] = True  # whether top-p and top-k apply to sampled drafts
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -103,6 +115,7 @@ class Drafter(nn.Module, abc.ABC):
         self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.layers: Any = nn.ModuleList(self.layer_class(config) for _ in config.layer_types)
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.transform = LogitTransform(1, config.output_multiplier, config.final_logit_softcapping)
 
     @property
     def context_modules(self) -> list[nn.Module]:
@@ -127,7 +140,8 @@ class Drafter(nn.Module, abc.ABC):
         tokens = F.pad(blocks.anchor_tokens[:, None], (0, size - 1), value=mask_token).flatten()
         anchors = blocks.anchors - blocks.document_starts
         positions = anchors[:, None] + torch.arange(size, device=anchors.device)
-        return F.embedding(tokens, embedding), rotation_at(positions.flatten(), self.config)
+        slots, scale = F.embedding(tokens, embedding), self.config.input_embedding_scale
+        return slots if scale == 1 else slots * scale, rotation_at(positions.flatten(), self.config)
 
     def layer_masks(self, blocks: Blocks, length: int, tiled: bool) -> list[Any]:
         """Build each layer's mask over `length` context rows. Layers of one kind share theirs."""
@@ -169,16 +183,23 @@ class Drafter(nn.Module, abc.ABC):
         """Compute the context of one document, from its start."""
         return self.context(taps, torch.arange(len(taps), device=taps.device))
 
+    def draft_slots(self, rows: Tensor) -> Tensor:
+        """Pick the slots that draft: [blocks * block_size, ...] to [blocks, drafts, ...]."""
+        by_block: Tensor = rows.unflatten(0, (-1, self.config.block_size))
+        return by_block[:, -self.config.draft_count :]
+
     @abc.abstractmethod
     def propose(
-        self, hidden: Tensor, anchors: list[int], frozen: EmbedAndHead, sample: Draw | None = None
+        self, hidden: Tensor, anchors: Tensor, frozen: EmbedAndHead, sample: Draw | None = None
     ) -> Drafts:
         """Turn filled blocks and their anchor tokens into drafts, one block after another.
 
-        Without `sample`, the drafts are greedy.
+        Without `sample`, the drafts are greedy, and a CUDA graph must be able to hold the work.
         """
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        if name.endswith(".bias"):
+            return torch.zeros(shape)
         if len(shape) == 1:
             return torch.ones(shape)
         return torch.empty(shape).normal_(0, 0.02, generator=generator)

@@ -41,6 +41,19 @@ class DrafterConfig:
     rms_norm_eps: float = 1e-6
     rope_scaling: Scaling = ()
     is_causal: bool | None = None  # within a block, in every layer; None: in sliding layers only
+    # Only drafters from elsewhere have these.
+    attention_bias: bool = False
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+
+    @classmethod
+    def fitting(cls, shared: "DrafterConfig", is_trained: bool) -> dict[str, Any]:
+        """Choose this class's own fields for a DFlash drafter's shape, where defaults would not do.
+
+        `is_trained` says that the drafter brings weights.
+        """
+        return {}
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -49,6 +62,9 @@ class DrafterConfig:
                 isinstance(value, field.type | int) and value >= 0
             ):
                 raise ValueError(f"{field.name} cannot be {value!r}")
+            if field.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{field.name} cannot be {value!r}")
+        self._check_positive(*self.scales)
         if self.mask_token_id >= self.vocab_size:
             raise ValueError(f"mask_token_id {self.mask_token_id} is not in the vocabulary")
         if not set(self.target_layer_ids) <= set(range(self.num_target_layers - 1)):
@@ -60,6 +76,22 @@ class DrafterConfig:
         if self.rope_theta <= 1:
             raise ValueError(f"rope_theta cannot be {self.rope_theta!r}")
         check_scaling(self.rope_scaling)
+
+    def _check_positive(self, *names: str, kinds: tuple[type, ...] = (int, float)) -> None:
+        for name in names:
+            if type(value := getattr(self, name)) not in kinds or not 0 < value < math.inf:
+                raise ValueError(f"{name} cannot be {value!r}")
+
+    @property
+    def draft_count(self) -> int:
+        """The drafts of a block, which come from its last slots."""
+        return self.block_size - 1
+
+    @property
+    def scales(self) -> dict[str, float]:
+        """The scales of embedding and logits, and the logits' cap, as far as they do anything."""
+        idle = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": None}
+        return {name: getattr(self, name) for name in idle if getattr(self, name) != idle[name]}
 
     @property
     def windows(self) -> list[int | None]:

@@ -30,11 +30,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) 
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        self.head_dim, width = config.head_dim, config.hidden_size
-        self.q_proj = Linear(width, config.num_attention_heads * self.head_dim)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.o_proj = Linear(config.num_attention_heads * self.head_dim, width)
+        self.head_dim, width, bias = config.head_dim, config.hidden_size, config.attention_bias
+        self.q_proj = Linear(width, config.num_attention_heads * self.head_dim, bias)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.o_proj = Linear(config.num_attention_heads * self.head_dim, width, bias)
         self.q_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
 

@@ -10,10 +10,10 @@ FP8_MULTIPLE = 16  # of every width in an FP8 matmul
 
 
 class Linear(nn.Linear):
-    """A linear layer without bias, for 2-D inputs."""
+    """A linear layer for 2-D inputs."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=bias)
         self.in_fp8 = False
         self._gradient_sum: Tensor | None = None
 
@@ -29,8 +29,8 @@ class Linear(nn.Linear):
         elif self._gradient_sum is not None:
             output = _AccumulatingMatmul.apply(rows, self.weight, self._gradient_sum)  # type: ignore[no-untyped-call]
         else:
-            output = super().forward(rows)
-        return output
+            return super().forward(rows)
+        return output if self.bias is None else output + self.bias
 
 
 @torch.library.custom_op("dflash_reference::add_weight_gradient", mutates_args=["total"])

@@ -24,6 +24,7 @@ class SlotTargets(NamedTuple):
     scored: npt.NDArray[np.bool_]
     labels: Indices  # rows of the head, or for soft labels of the context
     weights: npt.NDArray[np.float32]
+    previous: Indices  # the true token before the one to predict
 
 
 class Chunk(NamedTuple):
@@ -33,6 +34,7 @@ class Chunk(NamedTuple):
     rows: Tensor  # [scored slots], in the last layer's output
     labels: Tensor  # [scored slots]
     weights: Tensor  # [scored slots]
+    previous: Tensor  # [scored slots]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Chunk":
         return Chunk(Blocks(*map(change, self.blocks)), *map(change, self[1:]))

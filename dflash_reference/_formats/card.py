@@ -21,7 +21,7 @@ def model_card(format: Format, export: Export) -> str:
         "\n".join(["---", *header, "---"]),
         "# DFlash drafter",
         f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
-        f"{config.block_size - 1} tokens in one pass, and this target verifies them:",
+        f"{config.draft_count} tokens in one pass, and this target verifies them:",
         _code("text", target),
         _shape_table(config),
         "## Serving",

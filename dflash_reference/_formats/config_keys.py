@@ -13,8 +13,14 @@ def blocks_keys(config: DrafterConfig) -> dict[str, Any]:
         "mask_token_id": config.mask_token_id,
         "target_layer_ids": config.target_layer_ids,
         "block_size": config.block_size,
-        **{name: value for name, value in vars(config).items() if name not in _SHARED_FIELDS},
+        **config.scales,
+        **own_keys(config),
     }
+
+
+def own_keys(config: DrafterConfig) -> dict[str, Any]:
+    """The keys that the architecture adds to DFlash's."""
+    return {name: value for name, value in vars(config).items() if name not in _SHARED_FIELDS}
 
 
 def layers_keys(config: DrafterConfig, dtype: str) -> dict[str, Any]:
@@ -48,6 +54,6 @@ def qwen3_keys(config: DrafterConfig, dtype: str) -> dict[str, Any]:
         **({"rope_scaling": dict(config.rope_scaling)} if config.rope_scaling else {}),
         "sliding_window": config.sliding_window,
         "use_sliding_window": SLIDING in config.layer_types,
-        "attention_bias": False,
+        "attention_bias": config.attention_bias,
         "tie_word_embeddings": False,
     }

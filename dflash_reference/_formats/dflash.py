@@ -16,8 +16,8 @@ def _config(export: Export) -> dict[str, Any]:
         "architectures": [export.class_name],
         **qwen3_keys(config, dtype),
         **({} if config.is_causal is None else {"is_causal": config.is_causal}),
-        # We train on raw rows. Without this, llama.cpp scales those of Gemma targets.
-        "input_embedding_scale": 1.0,
+        # Even if it is 1: without this, llama.cpp scales the rows of Gemma targets.
+        "input_embedding_scale": float(config.input_embedding_scale),
         "num_target_layers": config.num_target_layers,
         "block_size": config.block_size,  # older readers look only here
         "dflash_config": blocks_keys(config),
@@ -34,7 +34,7 @@ def _snippets(export: Export) -> dict[str, Snippet]:
     sglang = [
         *("python", "-m", "sglang.launch_server", "--model-path", target),
         *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", "."),
-        *("--speculative-num-draft-tokens", str(export.config.block_size)),  # with the anchor
+        *("--speculative-num-draft-tokens", str(export.config.draft_count + 1)),  # with the anchor
     ]
     z_lab = [
         *("dflash", "generate", "transformers", "--model", target, "--draft", "."),
@@ -50,7 +50,7 @@ def _snippets(export: Export) -> dict[str, Snippet]:
 
 
 def _llama_cpp_snippet(export: Export) -> Snippet:
-    target, drafts = export.served_target, export.config.block_size - 1
+    target, drafts = export.served_target, export.config.draft_count
     folder = target if os.path.isabs(target) else "target"  # the converter reads no hub names
     convert = "python", "/path/to/llama.cpp/convert_hf_to_gguf.py"
     return shell(
@@ -59,7 +59,8 @@ def _llama_cpp_snippet(export: Export) -> Snippet:
         [*convert, ".", "--target-model-dir", folder, "--outfile", "drafter.gguf"],
         [
             *("llama-server", "-m", "target.gguf", "-md", "drafter.gguf"),
-            *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(drafts)),
+            *("--spec-type", f"draft-{export.config.architecture}"),
+            *("--spec-draft-n-max", str(drafts)),
         ],
     )
 

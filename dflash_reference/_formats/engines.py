@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from .._drafters.config import DrafterConfig
-from .support import ENGINES, LLAMA_CPP, SUPPORT, UNKNOWN, VERSIONS, Verdict
+from .support import ENGINES, LLAMA_CPP, SGLANG, SUPPORT, UNKNOWN, VERSIONS, VLLM, Verdict
 
 if TYPE_CHECKING:
     from .._target.info import TargetInfo
@@ -22,8 +22,9 @@ def verdicts(drafter: DrafterConfig, target: "TargetInfo | None") -> dict[str, V
     classes = (target.stored_config.get("architectures") if target else None) or ()
     row = next((SUPPORT[name] for name in classes if name in SUPPORT), (UNKNOWN,) * len(ENGINES))
     found = dict(zip(ENGINES, row, strict=True))
-    if found[LLAMA_CPP].can_serve is not False and (reason := _misread_by_llama_cpp(drafter)):
-        found[LLAMA_CPP] = Verdict(False, reason)
+    for engine in ENGINES:
+        if found[engine].can_serve is not False and (reason := _misread_by(engine, drafter)):
+            found[engine] = Verdict(False, reason)
     return found
 
 
@@ -39,6 +40,13 @@ def log_engines(drafter: DrafterConfig, target: "TargetInfo") -> None:
         lines.append(f"  {MERGE_FIRST}")
     is_served = any(verdict.can_serve for verdict in groups)
     _log.log(logging.INFO if is_served else logging.WARNING, "%s", "\n".join(lines))
+
+
+def _misread_by(engine: str, drafter: DrafterConfig) -> str | None:
+    ignores_scale = engine == SGLANG or (engine == VLLM and drafter.architecture != "dflash2")
+    if ignores_scale and drafter.input_embedding_scale != 1:
+        return "it ignores this drafter's input_embedding_scale"
+    return _misread_by_llama_cpp(drafter) if engine == LLAMA_CPP else None
 
 
 def _misread_by_llama_cpp(drafter: DrafterConfig) -> str | None:

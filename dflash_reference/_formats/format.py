@@ -66,6 +66,6 @@ def shell(*commands: Sequence[str]) -> Snippet:
 
 
 def vllm_snippet(export: Export) -> Snippet:
-    target, drafts = export.served_target, export.config.block_size - 1
+    target, drafts = export.served_target, export.config.draft_count
     speculation = {"method": "dflash", "model": ".", "num_speculative_tokens": drafts}
     return shell(["vllm", "serve", target, "--speculative-config", json.dumps(speculation)])

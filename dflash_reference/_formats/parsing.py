@@ -13,8 +13,6 @@ from .._drafters.dflash import DFLASH
 _FIXED: dict[str, Any] = {
     "hidden_act": "silu",
     "partial_rotary_factor": 1,
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
     "logit_scale": 1,
     "attention_value_scale": 1,
     "is_neox_style": True,
@@ -23,9 +21,9 @@ _FIXED: dict[str, Any] = {
 }
 # These add something to the model, unless they are false, 0 or empty.
 _ADDITIONS = {
-    *("attention_bias", "mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias"),
+    *("mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias"),
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),  # DFlash 2
-    *("final_logit_softcapping", "has_own_lm_head", "projector_type", "quantization_config"),
+    *("has_own_lm_head", "projector_type", "quantization_config"),
     *("sample_from_anchor", "shift_label", "use_gemma_norm", "use_swa"),
 }
 # A key that readers obey in place of another, and so must repeat.
@@ -34,7 +32,16 @@ _REPEATS = {
     "target_hidden_size": "hidden_size",
     "swa_window_size": "sliding_window",
 }
-_NESTED = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers"}
+# What readers take a missing key for. Any other field of a config must be stated.
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("sliding_window", "is_causal", "final_logit_softcapping")),
+    **dict.fromkeys(("input_embedding_scale", "output_multiplier"), 1.0),
+    "attention_bias": False,
+}
+_NESTED = {
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "attention_bias"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+}
 _UNDERSTOOD = {
     *("dflash_config", "dflash_reference", "max_window_layers", "num_hidden_layers"),
     *("architectures", "rope_parameters", "use_sliding_window"),
@@ -50,6 +57,7 @@ _CHECKED = {*_FIXED, *_ADDITIONS, *_REPEATS}
 _LARGEST = {
     **dict.fromkeys(("num_hidden_layers", "num_target_layers", "block_size"), 2**12),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 2**16),
+    **dict.fromkeys(("conv_kernel_size", "selector_rank"), 2**12),
     **dict.fromkeys(("hidden_size", "intermediate_size"), 2**24),
 }
 _LARGEST_NUMBER = 2**62
@@ -73,7 +81,8 @@ def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
     flat["target_layer_ids"] = tuple(flat["target_layer_ids"])
     flat["layer_types"] = _layer_types(flat)
     flat["rope_theta"], flat["rope_scaling"] = _rope(flat)
-    flat = {"sliding_window": None, "is_causal": None, **flat}
+    flat = {**_DEFAULTS, **flat}
+    flat["final_logit_softcapping"] = flat["final_logit_softcapping"] or None  # 0 turns it off
     values = {name: flat[name] for name in sorted(own)}
     config = ARCHITECTURES[architecture].config(architecture=architecture, **values)
     _check_sizes(config)

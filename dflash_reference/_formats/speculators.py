@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._drafters.config import FULL
-from .config_keys import qwen3_keys
+from .config_keys import own_keys, qwen3_keys
 from .format import TRAIN_ANEW, Export, Format, inexpressible, vllm_snippet
 from .support import VLLM
 
@@ -20,12 +20,14 @@ def _config(export: Export) -> dict[str, Any]:
             else "it has one causal flag, so vLLM would make the full layers causal too"
         )
         raise inexpressible("speculators", reason, TRAIN_ANEW)
+    if config.scales:
+        raise inexpressible("speculators", f"it has no {min(config.scales)}", TRAIN_ANEW)
     if target.skeleton().get_output_embeddings().bias is not None:
         raise inexpressible("speculators", "it would leave out the bias of the target's head")
     classes = list(target.stored_config.get("architectures") or [])
     return {
         "architectures": [export.class_name],
-        "speculators_model_type": "dflash",
+        "speculators_model_type": config.architecture,
         "speculators_version": "0.9.0",
         "dtype": dtype,
         "transformer_layer_config": qwen3_keys(config, dtype),
@@ -36,12 +38,13 @@ def _config(export: Export) -> dict[str, Any]:
         "aux_hidden_state_layer_ids": [tap + 1 for tap in config.target_layer_ids],
         "sliding_window_non_causal": not is_causal,
         "sample_from_anchor": False,
+        **own_keys(config),
         "tie_word_embeddings": False,
         "speculators_config": {
-            "algorithm": "dflash",
+            "algorithm": config.architecture,
             "default_proposal_method": "greedy",
             "proposal_methods": [
-                {"proposal_type": "greedy", "speculative_tokens": config.block_size - 1}
+                {"proposal_type": "greedy", "speculative_tokens": config.draft_count}
             ],
             "verifier": {"name_or_path": export.target, "architectures": classes},
         },

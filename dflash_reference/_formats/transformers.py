@@ -9,6 +9,11 @@ from .format import EXAMPLE_PROMPT, TRAIN_ANEW, Export, Format, Snippet, inexpre
 def _config(export: Export) -> dict[str, Any]:
     config, dtype, target = export.config, export.dtype, export.target_info
     assert target
+    if config.architecture != "dflash":
+        reason, remedy = f"it has no class for {config.architecture}", "Keep --format dflash"
+        raise inexpressible("transformers", reason, remedy)
+    if extras := [*config.scales, *["attention_bias"] * config.attention_bias]:
+        raise inexpressible("transformers", f"it has no {extras[0]}", TRAIN_ANEW)
     if any(config.causal_layers):
         reason = "its layers are never causal within a block, and this drafter has some that are"
         raise inexpressible("transformers", reason, TRAIN_ANEW)

@@ -38,6 +38,9 @@ class TrainConfig(DataSettings):
     )
     out: str | Path = setting(MISSING, "folder for the drafter, checkpoints and logs")
     init: str | Path | None = setting(None, "folder or hub name of a drafter to continue from")
+    architecture: Literal["dflash", "dflash2"] | None = setting(
+        None, "the kind of drafter; upgrades a dflash --init", shown="dflash, or that of --init"
+    )
     hidden_states: str | Path | None = setting(
         None,
         "a vLLM server or speculators' offline files, in place of running the target",

@@ -27,7 +27,7 @@ from .._settings.training import KEEP_CHECKPOINTS, SAVE_MINUTES, TrainConfig
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORD_FILE, _STATE_FILE = "checkpoint.json", "state.safetensors"
 THREAD_NAME = "checkpoint"
 _DEFAULT_SECONDS_BETWEEN = SAVE_MINUTES * 60

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._base.errors import InputError
 from .._data.token_store import TokenStore
+from .._drafters.architectures import with_architecture
 from .._drafters.config import FULL, SLIDING, DrafterConfig
 from .._settings.recipes import Recipe
 from .._settings.training import SLIDING_WINDOW, TrainConfig
@@ -39,7 +40,7 @@ def drafter_config(
     width = config.intermediate_size or getattr(source, "intermediate_size", None)
     rope = getattr(source, "rope_parameters", None) or {}
     positions = getattr(source, "max_position_embeddings", None) or 0
-    return DrafterConfig(
+    shared = DrafterConfig(
         hidden_size=source.hidden_size,
         vocab_size=source.vocab_size,
         intermediate_size=width if isinstance(width, int) else 3 * source.hidden_size,
@@ -56,6 +57,7 @@ def drafter_config(
         rope_theta=float(rope.get("rope_theta", 1e6)),
         max_position_embeddings=positions if positions > 0 else 32768,
     )
+    return with_architecture(shared, config.architecture or "dflash")
 
 
 def spread_taps(depth: int, count: int) -> list[int]:

@@ -26,12 +26,12 @@ from .replica import Replica, StepFunctions
 class _StaticChunk:
     """A chunk's tensors as views of one buffer, which a single copy fills."""
 
-    def __init__(self, blocks: int, block_size: int, device: torch.device) -> None:
-        scored = math.ceil(blocks * (block_size - 1) / ROW_MULTIPLE) * ROW_MULTIPLE
-        self._sizes = [blocks] * 3 + [scored, scored, scored // 2]
+    def __init__(self, blocks: int, drafts: int, device: torch.device) -> None:
+        scored = math.ceil(blocks * drafts / ROW_MULTIPLE) * ROW_MULTIPLE
+        self._sizes = [blocks] * 3 + [scored, scored, scored // 2, scored]
         self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
-        *fields, weights = self._buffer.split(self._sizes)
-        self.chunk = Chunk(Blocks(*fields[:3]), fields[3], fields[4], weights.view(torch.float32))
+        *fields, rows, labels, weights, previous = self._buffer.split(self._sizes)
+        self.chunk = Chunk(Blocks(*fields), rows, labels, weights.view(torch.float32), previous)
 
     def fill(self, chunk: Chunk) -> None:
         """Copy a chunk from the host. Its padding scores the first anchor, with weight 0."""
@@ -56,7 +56,7 @@ class GraphedReplica(Replica):
         self._context = [zeros(shape) for _ in range(2 * len(config.layer_types))]
         self._totals = [zeros(shape, dtype=torch.float32) for _ in self._context]
         sizes = self._buckets.chunk_blocks
-        self._chunks = {size: _StaticChunk(size, config.block_size, self.device) for size in sizes}
+        self._chunks = {size: _StaticChunk(size, config.draft_count, self.device) for size in sizes}
         self._recorder = GraphRecorder(self.device)
         # The context's activations outlive the chunks' replays, so they need a pool of their own.
         self._context_pool, self._chunk_pool = (torch.cuda.graph_pool_handle() for _ in range(2))

@@ -51,9 +51,9 @@ def learning_rate_at(
 
 
 def _adamw(weights: Collection[Tensor], weight_decay: float) -> torch.optim.AdamW:
-    """Decay only the matrices: a norm's weight belongs near 1, not 0."""
-    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() > 1]}
-    others = {"params": [each for each in weights if each.dim() <= 1], "weight_decay": 0.0}
+    """Decay only the matrices: a norm's weight or a convolution's kernel belongs near 1, not 0."""
+    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() == 2]}
+    others = {"params": [each for each in weights if each.dim() != 2], "weight_decay": 0.0}
     return torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
 
 

@@ -108,9 +108,9 @@ class Packer:
 
 def _chunk(blocks: Indices, size: int, targets: list[np.ndarray]) -> Chunk:
     """Pad a chunk: repeat the last block, unscored, and score the first anchor with weight 0."""
-    scored, labels, weights = targets
+    scored, *fields = targets
     blocks = np.pad(blocks, ((0, 0), (0, size - blocks.shape[1])), mode="edge")
-    slots = np.flatnonzero(scored), labels[scored], weights[scored]
+    slots = np.flatnonzero(scored), *(field[scored] for field in fields)
     spare = -len(slots[0]) % ROW_MULTIPLE
     padded = (torch.from_numpy(np.pad(field, (0, spare))) for field in slots)
     return Chunk(Blocks(*torch.from_numpy(blocks)), *padded)

@@ -167,6 +167,7 @@ class Plan(Hardware):
             "target_devices": list(map(str, listed)),
             "drafter_devices": list(map(str, self.drafter_devices)),
             "batch_size": self.batch_size,
+            "architecture": drafter.architecture,
             "block_size": drafter.block_size,
             "warmup_ratio": self.warmup_ratio,
             "weight_decay": config.weight_decay or 0.0,
@@ -192,7 +193,8 @@ class Plan(Hardware):
             where = f"without its layers, and {len(self.target_devices)} threads that read states"
         return (
             f"Target: {self.target.name} {where}; taps {list(drafter.target_layer_ids)}\n"
-            f"Drafter: depth {len(drafter.layer_types)}, block size {drafter.block_size}, "
+            f"Drafter: {drafter.architecture}, depth {len(drafter.layer_types)}, "
+            f"block size {drafter.block_size}, "
             f"{'compiled' if self.compile_layers else 'eager'} layers in "
             f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
             f"Step: FP8 {self.fp8}, CUDA graphs {'on' if self.cuda_graphs else 'off'}\n"

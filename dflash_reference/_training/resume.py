@@ -21,7 +21,8 @@ from .checkpoints import Record
 _log = logging.getLogger(__name__)
 
 # Settings that decide what is learned. Threads, devices, precision and memory are free to change.
-_SHAPE = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
+_SIZES = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
+_SHAPE = ("architecture", *_SIZES)
 _SAMPLING = ("seed", "batch_size", "max_length", "anchors", "data_weights")
 _RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary", "thinking")
 # These are changed on purpose, to extend or rescue a run.

@@ -97,7 +97,7 @@ class Validator:
             Answer(answer.prompt, _rounds(answer.tokens, list(self._drafts(drafter, answer))))
             for answer in self._answers
         ]
-        return Decoded(drafter.config.block_size, about, answers)
+        return Decoded(drafter.config.draft_count + 1, about, answers)
 
     def _drafts(self, drafter: Drafter, answer: Reference) -> Iterator[list[int]]:
         """What the drafter proposes after each token of the answer."""
@@ -109,7 +109,7 @@ class Validator:
             beat()
             blocks = Blocks(len(answer.prompt) + places, torch.zeros_like(places), tokens[places])
             hidden = drafter(context, blocks, self._frozen.embedding)
-            drafts = drafter.propose(hidden, blocks.anchor_tokens.tolist(), self._frozen)
+            drafts = drafter.propose(hidden, blocks.anchor_tokens, self._frozen)
             yield from drafts.tokens.view(len(places), -1).tolist()
 
 

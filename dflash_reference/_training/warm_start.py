@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._base.errors import InputError
 from .._data.token_store import TokenStore
+from .._drafters.architectures import initial_weights, with_architecture
 from .._drafters.config import DrafterConfig
 from .._formats.loading import load_drafter
 from .._settings.config_file import read_config_file, stored_settings
@@ -50,6 +51,9 @@ def origin_of(config: TrainConfig, record: Record | None) -> Origin:
     window = drafter.config.used_window or 0
     _log.info("Starting from %s, with --sliding-window %d", config.init, window)
     shape = _continued_shape(drafter.config, config)
+    if config.architecture and config.architecture != shape.architecture:
+        shape = _upgraded_shape(shape, config.architecture)
+        weights = initial_weights(shape, config.seed, kept=weights)
     config = dataclasses.replace(config, sliding_window=window)
     return Origin(config, {"init": digest.hexdigest()[:16]}, shape, weights)
 
@@ -86,6 +90,16 @@ def _continued_shape(stored: DrafterConfig, config: TrainConfig) -> DrafterConfi
     if 0 < window < block_size:
         raise InputError(f"--block-size must be at most the drafter's sliding window, {window}")
     return dataclasses.replace(stored, block_size=block_size)
+
+
+def _upgraded_shape(stored: DrafterConfig, architecture: str) -> DrafterConfig:
+    if stored.architecture != "dflash":
+        raise InputError(
+            f"the drafter of --init is {stored.architecture}, and only dflash can become "
+            f"{architecture}: leave --architecture out"
+        )
+    _log.info("Upgrading it from dflash to %s", architecture)
+    return with_architecture(stored, architecture, is_trained=True)
 
 
 def check_mask_token(shape: DrafterConfig, samples: TokenStore) -> None:

@@ -28,6 +28,12 @@ ROPES = {
     "yarn-mscale": scaling("yarn", **_STRETCH, mscale=2.0, mscale_all_dim=0.5),
 }
 ALL_FULL = {"layer_types": (FULL, FULL), "sliding_window": None}
+SCALED = {
+    "attention_bias": True,
+    "input_embedding_scale": 3.0,
+    "output_multiplier": 0.6,
+    "final_logit_softcapping": 2.0,
+}
 
 
 def saved_drafter(folder, target="example/target", dtype=torch.float32, thinking=None, **changes):

@@ -2,7 +2,7 @@
 
 import math
 
-from dflash_reference._drafters.dflash.model import DFlashObjective
+from dflash_reference._drafters.architectures import ARCHITECTURES
 from dflash_reference._drafters.position_weights import Decay, Dpace
 
 
@@ -17,4 +17,4 @@ def slot_weights(losses, decay):
 
 def objective(config, decay, head_rows):
     weights = Decay(decay) if decay else Dpace()
-    return DFlashObjective(config, weights, head_rows)
+    return ARCHITECTURES[config.architecture].objective(config, weights, head_rows)

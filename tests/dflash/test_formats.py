@@ -13,6 +13,7 @@ from dflash_reference import InputError, export, regenerate, train
 from dflash_reference._formats.loading import load_drafter
 from tests.harness import ROOT
 
+from .drafters import SCALED
 from .runs import resume, train_until
 from .tiny import counting_rows, decode_block, read_metrics, write_rows
 
@@ -95,6 +96,18 @@ def as_version_1(config):
     for part in ("config", "tokenizer", "chat template", "weights"):
         document["inputs"][f"the target's {part}"] = inputs[f"target_{part.replace(' ', '_')}"]
     path.write_text(json.dumps({**document, "format_version": 1}))
+
+
+def test_a_version_2_checkpoint_resumes_as_dflash(configure):
+    config = train_until(configure(steps=2), 1)
+    path = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    document = json.loads(path.read_text())
+    del document["settings"]["architecture"]
+    document["drafter"] = {k: v for k, v in document["drafter"].items() if k not in SCALED}
+    path.write_text(json.dumps({**document, "format_version": 2}))
+    with pytest.raises(InputError, match="--architecture changed from dflash to dflash2"):
+        resume(config, architecture="dflash2")
+    assert resume(config) == [2]
 
 
 @pytest.mark.parametrize("warm_start", [False, True])

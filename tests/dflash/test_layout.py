@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import inspect
 import re
+from typing import Literal
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from dflash_reference._drafters.layers import Layer
 from dflash_reference._drafters.objective import Architecture
 from dflash_reference._formats import FORMATS
 from dflash_reference._formats.loading import load_drafter
-from dflash_reference._training import plan
+from dflash_reference._settings.fields import choices_of
 from tests.harness import ROOT, run_python
 
 from .drafters import read_config
@@ -115,14 +116,11 @@ class ScaledDrafter(DFlashDrafter):
 
 def test_a_new_architecture_trains_resumes_and_decodes_with_one_entry(configure, data, monkeypatch):
     scaled = Architecture("ScaledModel", ScaledConfig, ScaledDrafter, DFlashObjective)
+    flag = dflash_reference.TrainConfig.__dataclass_fields__["architecture"]
+    assert list(choices_of(flag)) == list(ARCHITECTURES)
     monkeypatch.setitem(ARCHITECTURES, "scaled", scaled)
-    shape_of = plan.drafter_config
-    monkeypatch.setattr(
-        plan,
-        "drafter_config",
-        lambda *args: ScaledConfig(**vars(shape_of(*args)) | {"architecture": "scaled"}),
-    )
-    resume(config := train_until(configure(), 2))
+    monkeypatch.setattr(flag, "type", Literal["scaled"])
+    resume(config := train_until(configure(architecture="scaled"), 2))
     folder = config.out / "drafter"
     assert read_config(folder)["dflash_config"]["first_scale"] == 0.5
     assert 0 < abs(load_drafter(folder).drafter.layers[0].scale.item() - 0.5) < 0.1

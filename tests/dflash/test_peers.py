@@ -8,12 +8,14 @@ import torch
 import transformers
 
 from dflash_reference._commands.export import export
+from dflash_reference._decoding.sampler import Sampler
+from dflash_reference._drafters.backbone import Drafts
 from dflash_reference._drafters.config import SLIDING
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._target.placement import Placement
 
-from .drafters import ALL_FULL, ROPES, saved_drafter
+from .drafters import ALL_FULL, ROPES, SCALED, saved_drafter
 from .tiny import decode_block
 
 PROMPT = torch.arange(40, 49)  # already past the window, 6
@@ -28,10 +30,26 @@ def target(target_folder):
 
 
 @torch.no_grad()
-def our_logits(drafter, target, ids, anchor):
+def our_block(drafter, target, ids, anchor):
     taps, _ = target.hidden_states(ids[:anchor], drafter.config.target_layer_ids)
-    hidden = decode_block(drafter, taps, int(ids[anchor]), target.embed_and_head.embedding)
-    return target.embed_and_head.logits(hidden)
+    return decode_block(drafter, taps, int(ids[anchor]), target.embed_and_head.embedding)
+
+
+def our_logits(drafter, target, ids, anchor):
+    return target.embed_and_head.logits(our_block(drafter, target, ids, anchor))
+
+
+def likeliest(logits):
+    """Stands for a sampler, to show the distributions along the greedy drafts."""
+    return Drafts(logits.argmax(-1), Sampler(1.0).probs(logits))
+
+
+@torch.no_grad()
+def our_drafts(drafter, target, ids, anchor):
+    inputs = our_block(drafter, target, ids, anchor), ids[anchor, None], target.embed_and_head
+    drafts = drafter.propose(*inputs, likeliest)
+    assert torch.equal(drafts.tokens, drafter.propose(*inputs).tokens)
+    return drafts
 
 
 def loaded_whole(model_class, folder, **options):
@@ -88,6 +106,36 @@ def test_z_labs_dflash_decodes_with_our_logits(target, tmp_path, changes):
 
 @by_name(
     {
+        "scaled": SCALED,
+        "dflash2": {"architecture": "dflash2", "is_causal": False},
+        "scaled-dflash2": {"architecture": "dflash2", "own": {"conv_kernel_size": 3}, **SCALED},
+    }
+)
+@torch.no_grad()
+def test_z_labs_dflash_proposes_what_we_do(target, tmp_path, monkeypatch, changes):
+    dflash = pytest.importorskip("dflash.model", reason="needs z-lab's dflash: make test has it")
+    drafter = saved_drafter(tmp_path / "drafter", **changes)
+    has_selector, head = "architecture" in changes, target.model.lm_head
+    kind = dflash.DFlash2DraftModel if has_selector else dflash.DFlashDraftModel
+    blocks = record_blocks(theirs := loaded_whole(kind, tmp_path / "drafter"))
+    ids = theirs.spec_generate(target.model, PROMPT[None], NEW_TOKENS, stop_token_ids=None)[0]
+    assert_same_blocks(blocks, drafter, target, ids)
+
+    monkeypatch.setattr(dflash, "_sample_probs", lambda probs: probs.argmax(-1))
+    for anchor, hidden in blocks[:3]:
+        if has_selector:
+            tokens, candidates, q = theirs.propose(hidden[None, 1:], ids[anchor, None], head, 1.0)
+            tokens, probs = tokens[0], torch.zeros(3, len(head.weight))
+            probs.scatter_(1, candidates[0], q[0])
+        else:
+            probs = theirs.compute_logits(hidden[1:], head).softmax(-1)
+            tokens = probs.argmax(-1)
+        ours = our_drafts(drafter, target, ids, anchor)
+        torch.testing.assert_close(tuple(ours), (tokens, probs), atol=1e-4, rtol=0)
+
+
+@by_name(
+    {
         "full": ALL_FULL,
         "yarn": {**ALL_FULL, **ROPES["yarn"], "target_layer_ids": (2, 0, 1)},
         "bidirectional": {"is_causal": False},
@@ -111,6 +159,8 @@ def test_transformers_generates_with_our_drafts(target, tmp_path, changes):
         "yarn": {**ALL_FULL, **ROPES["yarn"], "target_layer_ids": (2, 0, 1)},
         "sliding": {"layer_types": (SLIDING, SLIDING), "sliding_window": 12},
         "bidirectional": {"is_causal": False, "sliding_window": 12},
+        "biases": {**ALL_FULL, "attention_bias": True},
+        "dflash2": {"architecture": "dflash2", "is_causal": False, "sliding_window": 12},
     }
 )
 def test_speculators_gives_our_logits(target, tmp_path, changes):
@@ -129,10 +179,12 @@ def test_speculators_gives_our_logits(target, tmp_path, changes):
 
     # It has a training pass only, whose window is wider than in serving: stay inside ours.
     anchors = [1, 5, 8] if drafter.config.sliding_window else [1, 8, 25]
-    ids, outputs = torch.arange(40, 70), []
+    ids, outputs, blocks = torch.arange(40, 70), [], []
     theirs.lm_head.register_forward_hook(lambda _head, _args, logits: outputs.append(logits[0]))
+    theirs.norm.register_forward_hook(lambda _norm, _args, hidden: blocks.append(hidden[0]))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         states = target.model(ids[None], output_hidden_states=True).hidden_states
+        tv_loss = speculators.losses.resolve_loss_config("tv", "eager")["tv"][0]
         theirs(
             hidden_states=torch.cat([states[index] for index in theirs.target_layer_ids], -1),
             input_ids=ids[None],
@@ -141,6 +193,25 @@ def test_speculators_gives_our_logits(target, tmp_path, changes):
             document_ids=torch.zeros_like(ids[None]),
             loss_config=speculators.losses.resolve_loss_config("ce", "eager"),
             max_anchors=len(anchors),
+            **({"tv_loss_fn": tv_loss} if "architecture" in changes else {}),
         )
     ours = torch.cat([our_logits(drafter, target, ids, anchor) for anchor in anchors])
     torch.testing.assert_close(outputs[0], ours, atol=1e-4, rtol=0)
+
+    first = 0 if theirs.config.sample_from_anchor else 1
+    for anchor, logits, hidden in zip(
+        anchors, outputs[0].split(4), blocks[0].split(4), strict=True
+    ):
+        tokens, probs = our_drafts(drafter, target, ids, anchor)
+        previous = torch.cat([ids[anchor, None], tokens[:-1]])
+        scores = speculators_scores(theirs, logits[first:], hidden[first:], previous)
+        torch.testing.assert_close(probs, scores.softmax(-1), atol=1e-4, rtol=0)
+        assert torch.equal(tokens, scores.argmax(-1))
+
+
+@torch.no_grad()
+def speculators_scores(model, logits, hidden, previous):
+    if selector := getattr(model, "candidate_selector", None):
+        candidates, scores = selector.select(logits, hidden, previous)
+        return torch.full_like(logits, -torch.inf).scatter_(1, candidates, scores)
+    return logits

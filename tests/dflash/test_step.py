@@ -29,10 +29,10 @@ VOCABULARY, DECAY = 272, 2.0
 
 
 class Problem:
-    def __init__(self, soft=False, decay=DECAY):
+    def __init__(self, soft=False, decay=DECAY, **shape):
         random = np.random.default_rng(0)
         torch.manual_seed(0)
-        self.drafter, self.soft, self.decay = make_drafter(sliding_window=40), soft, decay
+        self.drafter, self.soft, self.decay = make_drafter(sliding_window=40, **shape), soft, decay
         self.frozen = EmbedAndHead(
             torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None
         )
@@ -83,8 +83,8 @@ class Problem:
         return replica, lambda: replica.accumulate(packer.pack(self.documents), states)
 
 
-def check_step(tolerance, soft=False, decay=DECAY, times=2, **settings):
-    problem = Problem(soft, decay)
+def check_step(tolerance, soft=False, decay=DECAY, times=2, problem=None, **settings):
+    problem = problem or Problem(soft, decay)
     replica, accumulate = problem.replica(**settings)
     with compiler_settings(threads=1):
         for _ in range(times):

@@ -1,6 +1,7 @@
 """Tiny random targets, a byte-level tokenizer and a data set that is easy to learn."""
 
 import copy
+import dataclasses
 import json
 
 import torch
@@ -8,7 +9,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dflash_reference._decoding.draft_runner import DraftRunner
-from dflash_reference._drafters.architectures import build_drafter, initial_weights
+from dflash_reference._drafters.architectures import (
+    build_drafter,
+    initial_weights,
+    with_architecture,
+)
 from dflash_reference._drafters.config import FULL, SLIDING, DrafterConfig
 from dflash_reference._drafters.masks import Blocks
 
@@ -196,7 +201,8 @@ def decode_block(drafter, taps, anchor_token, embedding):
     return drafting.draft(anchor_token)
 
 
-def make_drafter(**changes):
+def make_drafter(architecture="dflash", own=None, **changes):
+    """`own` changes the fields that the architecture adds."""
     config = DrafterConfig(
         **{
             "hidden_size": 32,
@@ -216,6 +222,7 @@ def make_drafter(**changes):
             **changes,
         }
     )
+    config = dataclasses.replace(with_architecture(config, architecture), **own or {})
     # Large, uneven weights, so that a wrong mask or a swapped norm shows in the output.
     noise = torch.Generator().manual_seed(1)
     weights = {
