@@ -9,8 +9,9 @@ from .backbone import Drafter
 from .config import DrafterConfig
 from .dflash import DFLASH
 from .dflash2 import DFLASH2
+from .dspark import DSPARK
 
-ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2}
+ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2, "dspark": DSPARK}
 
 
 def with_architecture(dflash: DrafterConfig, name: str, is_trained: bool = False) -> DrafterConfig:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .backbone import EmbedAndHead, LogitTransform
 from .linear import GRADIENTS, VALUES, Fp8, fp8_linear, to_fp8
+from .overlap import OverlapTerms, overlap_terms
 
 ROW_MULTIPLE = 8  # of the rows that are scored together; a single row would compile anew
 MOST_LOGITS = {"cpu": 2**26, "cuda": 2**29}  # at a time
@@ -45,8 +46,13 @@ class LinearCrossEntropy:
     """The loss through the frozen head. Threads on one device share it."""
 
     def __init__(
-        self, frozen: EmbedAndHead, in_fp8: bool = False, softmax: SoftmaxTerms = softmax_terms
+        self,
+        frozen: EmbedAndHead,
+        in_fp8: bool = False,
+        softmax: SoftmaxTerms = softmax_terms,
+        overlap: OverlapTerms = overlap_terms,
     ) -> None:
+        self.overlap = overlap  # for objectives that need more than the cross-entropy
         self.frozen, self._softmax, head = frozen, softmax, frozen.head
         self._max_rows = max(MOST_LOGITS[head.device.type] // len(head), ROW_MULTIPLE)
         fp8_head = to_fp8(head, VALUES) if in_fp8 else None

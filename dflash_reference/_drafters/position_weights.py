@@ -56,8 +56,9 @@ class Dpace:
         self, prior: Tensor, losses: Tensor, gradient: Tensor, rows: Tensor, shape: tuple[int, int]
     ) -> tuple[Tensor, Tensor]:
         by_block = losses.new_zeros(2, *shape)
-        by_block.view(2, -1).index_copy_(1, rows, torch.stack([losses, prior]))
-        weights = dpace_weights(*by_block).flatten().index_select(0, rows)
+        # Padding repeats row 0 with a prior of 0, and that row may be scored.
+        by_block.view(2, -1).index_add_(1, rows, torch.stack([losses * prior, prior]))
+        weights = dpace_weights(*by_block).flatten().index_select(0, rows) * prior
         gradient *= weights[:, None]  # they count as constants
         return weights, weights.sum()
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from .config_keys import blocks_keys, qwen3_keys
-from .format import EXAMPLE_PROMPT, Export, Format, Snippet, shell, vllm_snippet
+from .format import EXAMPLE_PROMPT, Export, Format, Snippet, serving_method, shell, vllm_snippet
 from .support import LLAMA_CPP, SGLANG, VLLM, Z_LAB
 
 FORMAT_VERSION = 1
@@ -20,6 +20,7 @@ def _config(export: Export) -> dict[str, Any]:
         "input_embedding_scale": float(config.input_embedding_scale),
         "num_target_layers": config.num_target_layers,
         "block_size": config.block_size,  # older readers look only here
+        **(blocks_keys(config) if config.architecture == "dspark" else {}),  # where vLLM looks
         "dflash_config": blocks_keys(config),
         "dflash_reference": {
             "format_version": FORMAT_VERSION,
@@ -33,7 +34,8 @@ def _snippets(export: Export) -> dict[str, Snippet]:
     target, thinking = export.served_target, export.thinking
     sglang = [
         *("python", "-m", "sglang.launch_server", "--model-path", target),
-        *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", "."),
+        *("--speculative-algorithm", serving_method(export).upper()),
+        *("--speculative-draft-model-path", "."),
         *("--speculative-num-draft-tokens", str(export.config.draft_count + 1)),  # with the anchor
     ]
     z_lab = [

@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from .._drafters.config import DrafterConfig
-from .support import ENGINES, LLAMA_CPP, SGLANG, SUPPORT, UNKNOWN, VERSIONS, VLLM, Verdict
+from .support import ENGINES, LLAMA_CPP, SGLANG, SUPPORT, UNKNOWN, VERSIONS, VLLM, Z_LAB, Verdict
 
 if TYPE_CHECKING:
     from .._target.info import TargetInfo
@@ -43,6 +43,8 @@ def log_engines(drafter: DrafterConfig, target: "TargetInfo") -> None:
 
 
 def _misread_by(engine: str, drafter: DrafterConfig) -> str | None:
+    if engine == Z_LAB and drafter.architecture == "dspark":
+        return "it has no DSpark"
     ignores_scale = engine == SGLANG or (engine == VLLM and drafter.architecture != "dflash2")
     if ignores_scale and drafter.input_embedding_scale != 1:
         return "it ignores this drafter's input_embedding_scale"

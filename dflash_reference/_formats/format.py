@@ -65,7 +65,12 @@ def shell(*commands: Sequence[str]) -> Snippet:
     return Snippet("sh", "\n".join(map(shlex.join, commands)))
 
 
+def serving_method(export: Export) -> str:
+    """Name the method in vLLM and SGLang, where DFlash's also serves DFlash 2."""
+    return "dspark" if export.config.architecture == "dspark" else "dflash"
+
+
 def vllm_snippet(export: Export) -> Snippet:
     target, drafts = export.served_target, export.config.draft_count
-    speculation = {"method": "dflash", "model": ".", "num_speculative_tokens": drafts}
+    speculation = {"method": serving_method(export), "model": ".", "num_speculative_tokens": drafts}
     return shell(["vllm", "serve", target, "--speculative-config", json.dumps(speculation)])

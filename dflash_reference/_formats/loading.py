@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MASK_EMBEDDING = "mask_embedding.pt"  # vLLM puts it in the place of the mask token's row
+# DSpark's own trainer stores the target's embedding and head, which it keeps frozen.
+_TARGETS_TENSORS = ("embed_tokens.weight", "lm_head.weight")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -46,6 +48,10 @@ def load_drafter(folder: str | Path) -> Exported:
         raise InputError(f"{failure}: config.json has no {error}") from None
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
         raise InputError(f"{failure}: {one_line(error)}") from None
+    if config.architecture == "dspark" and (copies := weights.keys() & _TARGETS_TENSORS):
+        weights = {name: weights[name] for name in weights if name not in copies}
+        unused = " and ".join(sorted(copies))
+        _log.warning("The drafter %s has %s: the target's are used instead.", folder, unused)
     if mismatch := _mismatch(config, weights):
         raise InputError(f"the weights in {folder} do not fit its config.json: {mismatch}")
     if unknown := unknown_keys(document):

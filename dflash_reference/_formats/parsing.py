@@ -36,8 +36,14 @@ _REPEATS = {
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("sliding_window", "is_causal", "final_logit_softcapping")),
     **dict.fromkeys(("input_embedding_scale", "output_multiplier"), 1.0),
-    "attention_bias": False,
+    **dict.fromkeys(("attention_bias", "enable_confidence_head"), False),
+    "confidence_head_with_markov": False,
+    "markov_head_type": "vanilla",
+    "sample_from_anchor": True,
 }
+_CLASS_ALIASES = {"DSparkDraftModel": "dspark"}  # SpecForge's name
+# DSpark's trainers note these. The tensors and the other keys say all that they do.
+_DSPARK_NOTES = {"attention_mode", "confidence_head_alpha", "num_anchors"}
 _NESTED = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "attention_bias"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
@@ -57,7 +63,7 @@ _CHECKED = {*_FIXED, *_ADDITIONS, *_REPEATS}
 _LARGEST = {
     **dict.fromkeys(("num_hidden_layers", "num_target_layers", "block_size"), 2**12),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 2**16),
-    **dict.fromkeys(("conv_kernel_size", "selector_rank"), 2**12),
+    **dict.fromkeys(("conv_kernel_size", "selector_rank", "markov_rank"), 2**12),
     **dict.fromkeys(("hidden_size", "intermediate_size"), 2**24),
 }
 _LARGEST_NUMBER = 2**62
@@ -71,6 +77,9 @@ def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
     flat = {**_without_nulls(document), **nested}
     architecture = _architecture(flat)
     own = _keys_of(architecture)
+    if architecture == "dspark":
+        flat = _plain_dspark(flat)
+        nested = {name: nested[name] for name in nested.keys() & flat.keys()}
     _refuse_other_models({name: flat[name] for name in flat if name not in own})
     # Each variant of DFlash brings keys of its own to this table.
     added = own - _keys_of("dflash")
@@ -95,14 +104,31 @@ def parse_config(document: Mapping[str, Any]) -> DrafterConfig:
 def unknown_keys(document: Mapping[str, Any]) -> list[str]:
     given = _without_nulls(document)
     known = _keys_of(_architecture(given)) | _UNDERSTOOD | _HARMLESS | _CHECKED
+    known |= {*_DSPARK_NOTES, "dspark_bonus_anchor"} if "markov_rank" in known else set()
     return sorted(given.keys() - known)
 
 
 def _architecture(flat: Mapping[str, Any]) -> str:
-    for name, architecture in ARCHITECTURES.items():
-        if flat.get("architectures", [DFLASH.class_name]) == [architecture.class_name]:
+    names = {each.class_name: name for name, each in ARCHITECTURES.items()} | _CLASS_ALIASES
+    for class_name, name in names.items():
+        if flat.get("architectures", [DFLASH.class_name]) == [class_name]:
             return name
     raise _unsupported("architectures", flat["architectures"])
+
+
+def _plain_dspark(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keys in which DSpark's trainers repeat themselves."""
+    kept = {name: value for name, value in flat.items() if name not in _DSPARK_NOTES}
+    if flat.get("confidence_head_alpha"):
+        kept.setdefault("enable_confidence_head", True)
+    repeats = {
+        "projector_type": "dspark",
+        "dspark_bonus_anchor": not flat.get("sample_from_anchor", True),
+    }
+    for name, value in repeats.items():
+        if kept.pop(name, value) != value:
+            raise _unsupported(name, flat[name])
+    return kept
 
 
 def _keys_of(architecture: str) -> set[str]:

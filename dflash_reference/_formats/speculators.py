@@ -26,7 +26,10 @@ def _config(export: Export) -> dict[str, Any]:
         raise inexpressible("speculators", "it would leave out the bias of the target's head")
     classes = list(target.stored_config.get("architectures") or [])
     return {
-        "architectures": [export.class_name],
+        # SGLang translates this format under that name only.
+        "architectures": [
+            "DSparkDraftModel" if config.architecture == "dspark" else export.class_name
+        ],
         "speculators_model_type": config.architecture,
         "speculators_version": "0.9.0",
         "dtype": dtype,

@@ -38,7 +38,7 @@ class TrainConfig(DataSettings):
     )
     out: str | Path = setting(MISSING, "folder for the drafter, checkpoints and logs")
     init: str | Path | None = setting(None, "folder or hub name of a drafter to continue from")
-    architecture: Literal["dflash", "dflash2"] | None = setting(
+    architecture: Literal["dflash", "dflash2", "dspark"] | None = setting(
         None, "the kind of drafter; upgrades a dflash --init", shown="dflash, or that of --init"
     )
     hidden_states: str | Path | None = setting(

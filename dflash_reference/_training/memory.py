@@ -50,10 +50,13 @@ class DrafterMemory:
         on_gpu = self.devices[0].type == "cuda"
         if not (on_gpu if settings.compile is None else settings.compile):  # nothing is recomputed
             layer += size * slots * (6 * width + 3 * queries + 2 * drafter.intermediate_size)
+        if drafter.architecture == "dflash2":  # each convolution keeps its input
+            layer += size * slots * 4 * width
         forward = layer * layers
         if settings.checkpointing:
             forward = layer + size * layers * slots * width
-        logits = (slots - slots // drafter.block_size) * drafter.vocab_size
+        logits = slots // drafter.block_size * drafter.draft_count * drafter.vocab_size
+        forward += size * logits * (drafter.architecture == "dspark")  # it keeps their gradient
         logits //= math.ceil(logits / MOST_LOGITS[self.devices[0].type])  # in equal parts
         loss = size * (logits * (2 + (settings.labels == "target")) + 3 * slots * width)
         backward = size * slots * (3 * drafter.intermediate_size + 2 * width)  # of one layer

@@ -171,7 +171,9 @@ def _make_replicas(
     )
     fp8_head, fp8_layers = plan.fp8 != "off", plan.fp8 == "all"
     heads = {
-        each: LinearCrossEntropy(frozen.to(each, plan.drafter_dtype), fp8_head, functions.softmax)
+        each: LinearCrossEntropy(
+            frozen.to(each, plan.drafter_dtype), fp8_head, functions.softmax, functions.overlap
+        )
         for each in set(plan.drafter_devices)
     }
     return [

@@ -24,6 +24,7 @@ from .._drafters.cross_entropy import LinearCrossEntropy, SoftmaxTerms, softmax_
 from .._drafters.layers import KeysValues, Layer, attend
 from .._drafters.linear import Linear
 from .._drafters.objective import Chunk, Objective
+from .._drafters.overlap import OverlapTerms, overlap_terms
 from .._drafters.rope import Rotation
 from .._target.model import HiddenStates
 from .packing import Pack, ShapeBuckets
@@ -42,6 +43,7 @@ class StepFunctions:
         self.context: Callable[..., list[KeysValues]] = _padded_context
         self.layer: Callable[..., Tensor] = _checkpointed if self.checkpointing else _run_layer
         self.softmax: SoftmaxTerms = softmax_terms
+        self.overlap: OverlapTerms = overlap_terms
         if self.compiled:
             if not self.cuda_graphs:  # in a graph, its few kernels are not worth a compile
                 self.context = compile_copy(self.context)
@@ -49,6 +51,8 @@ class StepFunctions:
             # An online softmax takes two exponentials for each logit, and is then bound by those.
             softmax = compile_copy(softmax_terms, options={"online_softmax": False})
             self.softmax = functools.partial(_any_rows, softmax)
+            overlap = compile_copy(overlap_terms, options={"online_softmax": False})
+            self.overlap = functools.partial(_any_rows, overlap)
         elif self.on_gpu:  # uncompiled flex_attention builds all the scores
             self.layer = functools.partial(self.layer, attend=compile_copy(attend))
 
@@ -73,11 +77,11 @@ def _checkpointed(*args: Any, **kwargs: Any) -> Any:
     return checkpoint(_run_layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
-def _any_rows(softmax: SoftmaxTerms, in_fp8: bool, logits: Tensor, wanted: Tensor | None) -> Any:
+def _any_rows(terms: Callable[..., Any], option: Any, logits: Tensor, wanted: Tensor | None) -> Any:
     for matrix in (logits, wanted):
         if matrix is not None:
             torch._dynamo.mark_dynamic(matrix, 0)
-    return softmax(in_fp8, logits, wanted)
+    return terms(option, logits, wanted)
 
 
 class Replica:
@@ -174,7 +178,8 @@ class Replica:
         self.loss += loss.total
         self.loss_weight += loss.weight
         (gradient,) = self._backward(loss.outputs, loss.gradients, scored, drafter.output_modules)
-        gradient = torch.zeros_like(passes[-1][2]).index_copy_(0, chunk.rows, gradient)
+        # Added, since padding repeats row 0, which may be scored.
+        gradient = torch.zeros_like(passes[-1][2]).index_add_(0, chunk.rows, gradient)
         del hidden, loss, scored[0]  # before the layers' backward, where memory peaks
         while passes:  # layer by layer, so that finished gradients can leave for other devices
             layer, inputs, slots, total = passes.pop()

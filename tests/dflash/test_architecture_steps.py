@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from dflash_reference._drafters.cross_entropy import MOST_LOGITS
 from dflash_reference._drafters.dflash2.selector import top_k
@@ -38,7 +39,19 @@ def dflash2_losses(drafter, logits, hidden, previous, wanted, soft):
     return base, base - (wanted * (values + pairs).log_softmax(-1)).sum(-1)
 
 
-LOSSES = {"dflash": dflash_losses, "dflash2": dflash2_losses}
+def dspark_losses(drafter, logits, hidden, previous, wanted, soft):
+    previous = drafter.markov_head.markov_w1.weight[previous]
+    logits = logits + previous @ drafter.markov_head.markov_w2.weight.T
+    base, _ = dflash_losses(drafter, logits, hidden, previous, wanted, soft)
+    whole = 0.1 * base + 0.9 * (logits.softmax(-1) - wanted).abs().sum(-1) if soft else base
+    if drafter.config.enable_confidence_head:
+        confidence = drafter.confidence_head.proj(torch.cat([hidden, previous], 1))[:, 0]
+        accepted = logits.detach().softmax(-1).minimum(wanted).sum(-1)
+        whole = whole + F.binary_cross_entropy_with_logits(confidence, accepted, reduction="none")
+    return base, whole
+
+
+LOSSES = {"dflash": dflash_losses, "dflash2": dflash2_losses, "dspark": dspark_losses}
 
 
 class Variant(Problem):
@@ -69,7 +82,8 @@ class Variant(Problem):
         return total.item(), {name: weight.grad for name, weight in drafter.named_parameters()}
 
 
-SMALL = {"dflash2": {"selector_rank": 8}}
+FP8 = {"dtype": torch.bfloat16, "fp8": True}
+SMALL = {"dflash2": {"selector_rank": 8}, "dspark": {"markov_rank": 8}}
 
 
 def variant(architecture, own=None, **settings):
@@ -84,6 +98,9 @@ def variant(architecture, own=None, **settings):
         ("dflash", {"soft": True, "output_multiplier": 0.5}),
         ("dflash2", {"decay": None}),
         ("dflash2", {"soft": True, "own": {"conv_kernel_size": 3}, **SCALED}),
+        ("dspark", {"decay": None}),
+        ("dspark", {"soft": True, **SCALED}),
+        ("dspark", {"own": {"sample_from_anchor": False, "enable_confidence_head": False}}),
     ],
 )
 def test_a_step_in_static_buffers_has_the_plain_gradient(monkeypatch, architecture, settings):
@@ -101,6 +118,11 @@ def test_a_head_in_another_order_changes_nothing(architecture):
     rows = torch.from_numpy(np.random.default_rng(0).permutation(VOCABULARY))
     problem.frozen, problem.plain = problem.frozen.with_head_rows(rows), lambda: expected
     check_step(2e-4, problem=problem, times=1, static=False, blocks=50, checkpointing=True)
+
+
+@pytest.mark.parametrize("architecture", SMALL)
+def test_a_step_in_fp8(architecture):
+    check_step(0.5, problem=variant(architecture, decay=None), times=1, **FP8)
 
 
 @pytest.mark.parametrize("architecture", SMALL)
@@ -135,7 +157,7 @@ def test_the_grouped_top_k_is_torchs(columns):
     ("tolerance", "loss", "step"),
     [
         (2e-3, {"soft": True, **SCALED}, {}),
-        (0.5, {"decay": None}, {"dtype": torch.bfloat16, "fp8": True}),
+        (0.5, {"decay": None}, FP8),
     ],
     ids=["float32", "fp8"],
 )

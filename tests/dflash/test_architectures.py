@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, evaluate, export, regenerate, train
 from dflash_reference._decoding import kv_cache
@@ -18,7 +19,7 @@ from .test_decoding import PROMPT, load
 from .test_sampling import p_value, seeded
 from .tiny import VOCABULARY, fill_blocks, make_drafter, read_metrics
 
-SUCCESSORS = ["dflash2"]
+SUCCESSORS = ["dflash2", "dspark"]
 UNSET = {"layers": None, "block_size": None, "sliding_window": None}
 
 
@@ -92,7 +93,8 @@ def test_greedy_output_is_exact(target_folder, monkeypatch, architecture, device
 
 
 @pytest.mark.parametrize(
-    ("architecture", "own"), [("dflash2", {"selector_top_k": 2, "selector_rank": 16})]
+    ("architecture", "own"),
+    [("dflash2", {"selector_top_k": 2, "selector_rank": 16}), ("dspark", {"markov_rank": 64})],
 )
 @torch.no_grad()
 def test_sampling_keeps_the_joint_distribution_of_a_markov_chain(architecture, own):
@@ -136,6 +138,12 @@ def test_top_k_cuts_the_targets_distribution_but_not_the_selectors(target_folder
         ("dflash2", {"selector_top_k": 999}, "at most vocab_size"),
         ("dflash2", {"selector_rank": 2**50}, "selector_rank cannot be"),
         ("dflash2", {"sample_from_anchor": True}, "sample_from_anchor = true"),
+        ("dspark", {"markov_rank": 0}, "markov_rank cannot be 0"),
+        ("dspark", {"markov_head_type": "rnn"}, "'rnn' is not supported"),
+        ("dspark", {"sample_from_anchor": "no"}, "sample_from_anchor cannot be"),
+        ("dspark", {"dspark_bonus_anchor": True}, "dspark_bonus_anchor = true"),
+        ("dspark", {"projector_type": "domino"}, "domino"),
+        ("dspark", {"enable_confidence_head": False}, "proj.bias and 1 more would not be used"),
     ],
 )
 def test_a_config_that_we_would_misread_is_refused(tmp_path, architecture, changes, cause):
@@ -143,6 +151,29 @@ def test_a_config_that_we_would_misread_is_refused(tmp_path, architecture, chang
     edit_config(folder, dflash_config=read_config(folder)["dflash_config"] | changes)
     with pytest.raises(InputError, match=cause):
         load_drafter(folder)
+
+
+def test_dspark_loads_as_its_other_trainers_store_it(tmp_path, caplog):
+    drafter = saved_drafter(folder := tmp_path / "drafter", architecture="dspark")
+    nested = read_config(folder)["dflash_config"]
+    edit_config(folder, dflash_config=None, sample_from_anchor=None, num_anchors=512)  # DeepSpec
+    assert load_drafter(folder).drafter.config == drafter.config
+
+    notes = {"projector_type": "dspark", "attention_mode": "gqa", "confidence_head_alpha": 1.0}
+    edit_config(
+        folder,
+        architectures=["DSparkDraftModel"],  # SpecForge
+        dflash_config=nested | notes | {"enable_confidence_head": None},
+        **dict.fromkeys(nested),
+    )
+    assert load_drafter(folder).drafter.config == drafter.config
+    assert not caplog.text
+
+    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    copies = {f"{name}.weight": torch.ones(VOCABULARY, 32) for name in ("embed_tokens", "lm_head")}
+    save_file(weights | copies, folder / "model.safetensors")
+    torch.testing.assert_close(load_drafter(folder).drafter.state_dict(), weights, atol=0, rtol=0)
+    assert "lm_head.weight: the target's are used instead" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -164,6 +195,16 @@ def test_a_format_refuses_what_it_lacks(target_folder, tmp_path, changes, format
     ("changes", "parts"),
     [
         ({"architecture": "dflash2"}, ['"method": "dflash"', "draft-dflash2 --spec-draft-n-max 3"]),
+        (
+            {"architecture": "dspark"},
+            [
+                "guesses 4 tokens",
+                '"method": "dspark", "model": ".", "num_speculative_tokens": 4',
+                "DSPARK --speculative-draft-model-path . --speculative-num-draft-tokens 5",
+                "draft-dspark --spec-draft-n-max 4",
+                "no, as it has no DSpark",
+            ],
+        ),
         (SCALED, ["0.36.0: no, as it ignores this drafter's input_embedding_scale"]),
     ],
 )

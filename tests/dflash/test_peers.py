@@ -161,6 +161,8 @@ def test_transformers_generates_with_our_drafts(target, tmp_path, changes):
         "bidirectional": {"is_causal": False, "sliding_window": 12},
         "biases": {**ALL_FULL, "attention_bias": True},
         "dflash2": {"architecture": "dflash2", "is_causal": False, "sliding_window": 12},
+        "dspark": {"architecture": "dspark", **ALL_FULL},
+        "upgraded": {"architecture": "dspark", "own": {"sample_from_anchor": False}, **ALL_FULL},
     }
 )
 def test_speculators_gives_our_logits(target, tmp_path, changes):
@@ -207,6 +209,10 @@ def test_speculators_gives_our_logits(target, tmp_path, changes):
         scores = speculators_scores(theirs, logits[first:], hidden[first:], previous)
         torch.testing.assert_close(probs, scores.softmax(-1), atol=1e-4, rtol=0)
         assert torch.equal(tokens, scores.argmax(-1))
+        if head := getattr(theirs, "confidence_head", None):
+            features = hidden[first:], theirs.markov_head.prev_embeddings(previous)
+            confidence = drafter.confidence_head(*features)
+            torch.testing.assert_close(confidence, head(torch.cat(features, -1)))
 
 
 @torch.no_grad()
@@ -214,4 +220,6 @@ def speculators_scores(model, logits, hidden, previous):
     if selector := getattr(model, "candidate_selector", None):
         candidates, scores = selector.select(logits, hidden, previous)
         return torch.full_like(logits, -torch.inf).scatter_(1, candidates, scores)
+    if markov := getattr(model, "markov_head", None):
+        return logits + markov.block_bias(prev_token_ids=previous, hidden_states=hidden)
     return logits

@@ -69,7 +69,8 @@ class Problem:
     def replica(self, device="cpu", dtype=torch.float32, blocks=32, static=True, fp8=False, **how):
         device = torch.device(device)
         functions = StepFunctions(on_gpu=device.type == "cuda", **{"compiled": False, **how})
-        cross_entropy = LinearCrossEntropy(self.frozen.to(device, dtype), fp8, functions.softmax)
+        frozen = self.frozen.to(device, dtype)
+        cross_entropy = LinearCrossEntropy(frozen, fp8, functions.softmax, functions.overlap)
         buckets = ShapeBuckets.up_to(300, blocks, 4, static=static)
         weights = self.drafter.state_dict()
         config = self.drafter.config
