@@ -37,6 +37,7 @@ def parse_options() -> argparse.Namespace:
     add_path("--specforge", "FOLDER", "the unpacked wheel of SpecForge 0.2.0")
     add_path("--logs", "FOLDER", "for each job's output, the answers, and figures.json")
     add("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
+    add("--architectures", nargs="+", default=[], metavar="NAME", help="time their steps too")
     add("--run-flags", metavar="FLAGS", help="of the runs whose acceptance is measured")
     add("--also", action="append", default=[], metavar="FLAGS", help="one more such run")
     add("--whole-baseline", action="store_true", help="such a run of the baseline too; it is slow")

@@ -103,7 +103,10 @@ class Parts:
             for peer, folder in peers.items():
                 name = f"{shape} step, {peer}"
                 self.jobs.append(self._worker(name, "steps.measure_peer", shape, peer, folder))
-            self._table.rows += rows.step_rows(shape, list(peers))
+            for kind in self._options.architectures:
+                name = f"{shape} step, {kind}"
+                self.jobs.append(self._worker(name, "steps.measure_architecture", shape, kind))
+            self._table.rows += rows.step_rows(shape, list(peers), self._options.architectures)
 
     def interpreter(self) -> None:
         if "step" not in self._options.only:

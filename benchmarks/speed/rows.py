@@ -18,13 +18,16 @@ class Row(NamedTuple):
     spec: str = ".2f"
 
 
-def step_rows(shape: str, peers: Sequence[str]) -> list[Row]:
+def step_rows(shape: str, peers: Sequence[str], architectures: Sequence[str]) -> list[Row]:
     def ratio(title: str, figure: str, over: str, under: str) -> Row:
         return Row(title, [f"{shape} step, {each}: {figure}" for each in (over, under)])
 
     step, memory = f"Drafter step at the {shape} shape", f"Peak memory at the {shape} shape"
     rows = [ratio(f"{step}: speed over {peer}", "seconds", peer, "ours") for peer in peers]
     rows += [ratio(f"{memory}, over {peer}", "peak GiB", "ours", peer) for peer in peers]
+    rows += [
+        ratio(f"{step}: {kind} over dflash", "seconds", kind, "ours") for kind in architectures
+    ]
     for setting in ("--fp8 off", "--fp8 head"):  # only the one that is not the default is timed
         title = f"{step} with `{setting}`: speed over"
         rows += [ratio(f"{title} {peer}", "seconds", peer, setting) for peer in peers]

@@ -1,5 +1,6 @@
 """The drafter's step, ours and the peers', with its peak memory."""
 
+import dataclasses
 import gc
 import traceback
 from collections.abc import Callable
@@ -14,11 +15,12 @@ from worker import Link
 import torch_threadsafe_compile
 from dflash_reference._base.devices import has_fp8
 from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._drafters.architectures import with_architecture
 
 _SIZES = {"reference": REFERENCE if ON_GPU else TOY, "8B": QWEN3_8B if ON_GPU else TOY}
 _PEERS = {"speculators": SpeculatorsStep, "SpecForge": SpecForgeStep}
 _OUR_GIB, _PEER_GIB = {"reference": 36, "8B": 25}, {"reference": 65, "8B": 27}
-_COMPILING_GIB = 17
+_COMPILING_GIB, _SUCCESSOR_GIB = 17, 8
 _TIMED_CALLS = 3 if ON_GPU else 1
 
 
@@ -34,6 +36,15 @@ def measure_ours(link: Link, shape: str) -> None:
             del step
             _free_memory()
             _measure(link, f"{shape} step, --fp8 {other}", OurStep(_SIZES[shape], fp8=other))
+
+
+def measure_architecture(link: Link, shape: str, architecture: str) -> None:
+    torch_threadsafe_compile.enable()
+    link.reserve(_OUR_GIB[shape] + _SUCCESSOR_GIB)
+    drafter = with_architecture(_SIZES[shape].drafter, architecture)
+    with compiler_settings(threads=1):
+        step = OurStep(dataclasses.replace(_SIZES[shape], drafter=drafter))
+        _measure(link, f"{shape} step, {architecture}", step)
 
 
 def measure_peer(link: Link, shape: str, peer: str, folder: Path) -> None:

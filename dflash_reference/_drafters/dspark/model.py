@@ -57,4 +57,6 @@ class DSparkDrafter(Drafter):
         """Start with no bias, and with a confidence that sends no noise into the layers."""
         if name.startswith(("markov_head.markov_w2", "confidence_head")):
             return torch.zeros(shape)
+        if name.startswith("markov_head.markov_w1"):  # its scale sets how fast the bias is learned
+            return torch.randn(shape, generator=generator)
         return super().initial_weight(name, shape, generator)
