@@ -20,7 +20,7 @@ from dflash_reference._drafters.architectures import with_architecture
 _SIZES = {"reference": REFERENCE if ON_GPU else TOY, "8B": QWEN3_8B if ON_GPU else TOY}
 _PEERS = {"speculators": SpeculatorsStep, "SpecForge": SpecForgeStep}
 _OUR_GIB, _PEER_GIB = {"reference": 36, "8B": 25}, {"reference": 65, "8B": 27}
-_COMPILING_GIB, _SUCCESSOR_GIB = 17, 8
+_COMPILING_GIB = 17
 _TIMED_CALLS = 3 if ON_GPU else 1
 
 
@@ -40,7 +40,7 @@ def measure_ours(link: Link, shape: str) -> None:
 
 def measure_architecture(link: Link, shape: str, architecture: str) -> None:
     torch_threadsafe_compile.enable()
-    link.reserve(_OUR_GIB[shape] + _SUCCESSOR_GIB)
+    link.reserve(_OUR_GIB[shape] + 8)  # for its tables, and what else it keeps
     drafter = with_architecture(_SIZES[shape].drafter, architecture)
     with compiler_settings(threads=1):
         step = OurStep(dataclasses.replace(_SIZES[shape], drafter=drafter))

@@ -228,9 +228,8 @@ class ShardedOptimizer:
             for owner in {self._owners[name] for name in names}:
                 other, part = self._replicas[owner], [n for n in names if self._owners[n] == owner]
                 with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
-                    torch._foreach_copy_(
-                        *([each.weights[n] for n in part] for each in (own, other))
-                    )
+                    ours: list[Tensor] = [own.weights[name] for name in part]
+                    torch._foreach_copy_(ours, [other.weights[name] for name in part])
                     own.arrivals.update(dict.fromkeys(part, Event(own.device)))
 
     @contextlib.contextmanager
