@@ -25,6 +25,7 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     rows, samples, digest = re.split(" rows in | samples, ", inputs["data"])
     inputs["data"] = {"rows": int(rows), "samples": int(samples), "digest": digest}
     settings: dict[str, Any] = {
+        "architecture": "dflash",
         "position_weights": "decay",
         "save_every": None,
         "keep_checkpoints": None,
@@ -32,6 +33,8 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     settings |= {"warmup_ratio": 0.04, "weight_decay": 0.0, "data_weights": None}
     settings["intermediate_size"] = document["drafter"]["intermediate_size"]
     drafter: dict[str, Any] = {"architecture": "dflash", "rope_scaling": [], "is_causal": None}
+    drafter |= {"attention_bias": False, "final_logit_softcapping": None}
+    drafter |= {"input_embedding_scale": 1.0, "output_multiplier": 1.0}
     return document | {
         "inputs": inputs,
         "settings": settings | document["settings"],

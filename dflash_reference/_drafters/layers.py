@@ -23,8 +23,14 @@ Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 _LEAST_KEY_HEADS = 4
 # For heads of 64, torch's own tiles take over three times as long in forward on an H200.
 _SMALL_TILES = {
-    **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "num_stages": 3, "num_warps": 4},
-    **{"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32},
+    "fwd_BLOCK_M": 64,
+    "fwd_BLOCK_N": 64,
+    "num_stages": 3,
+    "num_warps": 4,
+    "bwd_BLOCK_M1": 32,
+    "bwd_BLOCK_N1": 64,
+    "bwd_BLOCK_M2": 64,
+    "bwd_BLOCK_N2": 32,
 }
 
 
@@ -43,11 +49,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask) 
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        self.head_dim, width = config.head_dim, config.hidden_size
-        self.q_proj = Linear(width, config.num_attention_heads * self.head_dim)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.o_proj = Linear(config.num_attention_heads * self.head_dim, width)
+        self.head_dim, width, bias = config.head_dim, config.hidden_size, config.attention_bias
+        self.q_proj = Linear(width, config.num_attention_heads * self.head_dim, bias)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.o_proj = Linear(config.num_attention_heads * self.head_dim, width, bias)
         self.q_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
 

@@ -26,9 +26,9 @@ def model_card(format: Format, export: Export) -> str:
         header.append(f"base_model: {json.dumps(target)}")
     parts = [
         "\n".join(["---", *header, "---"]),
-        "# DFlash drafter",
+        "# Drafter for speculative decoding",
         f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
-        f"{config.block_size - 1} tokens in one pass, and this target verifies them:",
+        f"{config.draft_count} tokens in one pass, and this target verifies them:",
         _code("text", target),
         _shape_table(config),
         *_acceptance(export.history),

@@ -73,9 +73,10 @@ def estimate(plan: Plan) -> Estimate:
     saves = math.ceil(len(plan.steps) / every)
     kept = min((config.keep_checkpoints or KEEP_CHECKPOINTS) + 1, saves)  # one more while saving
     are_cached = not config.has_stored_states and samples.nbytes < config.token_cache_gib * GIB
+    keeps_best = bool(config.validation_data or config.validation_split)
     disk = {
         "checkpoints, at most": kept * checkpoint,
-        "drafter": drafter.parameters * plan.drafter_dtype.itemsize,
+        "drafter": (1 + keeps_best) * drafter.parameters * plan.drafter_dtype.itemsize,
         "tokens": 5 * sum(samples.lengths),
         "logs": _METRICS_BYTES * plan.schedule.steps,
         "cached tokens": samples.nbytes * are_cached,

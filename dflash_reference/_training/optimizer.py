@@ -51,9 +51,9 @@ def learning_rate_at(
 
 
 def _adamw(weights: Collection[Tensor], weight_decay: float) -> torch.optim.AdamW:
-    """Decay only the matrices: a norm's weight belongs near 1, not 0."""
-    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() > 1]}
-    others = {"params": [each for each in weights if each.dim() <= 1], "weight_decay": 0.0}
+    """Decay only the matrices: a norm's weight or a convolution's kernel belongs near 1, not 0."""
+    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() == 2]}
+    others = {"params": [each for each in weights if each.dim() != 2], "weight_decay": 0.0}
     return torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
 
 
@@ -228,8 +228,8 @@ class ShardedOptimizer:
             for owner in {self._owners[name] for name in names}:
                 other, part = self._replicas[owner], [n for n in names if self._owners[n] == owner]
                 with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
-                    ours, theirs = ([each.weights[n] for n in part] for each in (own, other))
-                    torch._foreach_copy_(ours, theirs)
+                    ours: list[Tensor] = [own.weights[name] for name in part]
+                    torch._foreach_copy_(ours, [other.weights[name] for name in part])
                     own.arrivals.update(dict.fromkeys(part, Event(own.device)))
 
     @contextlib.contextmanager

@@ -108,11 +108,10 @@ class Packer:
 
 def _chunk(blocks: Indices, size: int, targets: list[np.ndarray]) -> Chunk:
     """Pad a chunk with unscored blocks, and its scores with the first anchor's, of weight 0."""
-    scored, labels, weights = targets
-    count = blocks.shape[1]
+    (scored, *fields), count = targets, blocks.shape[1]
     blocks = np.pad(blocks, ((0, 0), (0, size - count)), mode="edge")
     blocks[:2, count:] = blocks[1, -1] // TILE * TILE  # an empty context, which touches no tile
-    slots = np.flatnonzero(scored), labels[scored], weights[scored]
+    slots = np.flatnonzero(scored), *(field[scored] for field in fields)
     spare = -len(slots[0]) % ROW_MULTIPLE
     padded = (torch.from_numpy(np.pad(field, (0, spare))) for field in slots)
     return Chunk(Blocks(*torch.from_numpy(blocks)), *padded)

@@ -12,16 +12,17 @@ from .._data.counts import Counts
 from .._data.schedule import Mix
 from .._drafters.architectures import ARCHITECTURES
 from .._drafters.config import DrafterConfig
+from .._formats.checkpoint import Record
 from .._settings.changes import differences
 from .._settings.config_file import read_config_file, stored_settings
 from .._settings.fields import flag, plain
 from .._settings.training import TrainConfig, overruled_by
-from .checkpoints import Record
 
 _log = logging.getLogger(__name__)
 
 # Settings that decide what is learned. Threads, devices, precision and memory are free to change.
-_SHAPE = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
+_SIZES = ("layers", "taps", "block_size", "intermediate_size", "sliding_window", "mask_token_id")
+_SHAPE = ("architecture", *_SIZES)
 _SAMPLING = ("seed", "batch_size", "max_length", "anchors", "data_weights")
 _RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary", "thinking")
 # These are changed on purpose, to extend or rescue a run.

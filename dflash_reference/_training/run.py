@@ -20,6 +20,7 @@ from .._concurrency.signals import Signals
 from .._concurrency.watchdog import Stalled, Watchdog
 from .._data.mixing import describe_datasets
 from .._data.sources import Source
+from .._formats.checkpoint import Record
 from .._formats.engines import log_engines
 from .._formats.history import Score
 from .._formats.saving import save_drafter
@@ -29,7 +30,7 @@ from .._target.fingerprint import fingerprint_files
 from .._target.info import TargetInfo
 from . import resume
 from .best import BestDrafter
-from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints, Record
+from .checkpoints import THREAD_NAME, Checkpointer, Checkpoints
 from .dashboards import check_wandb, uses_tensorboard
 from .folder import RunFolder
 from .logs import Logs

@@ -29,10 +29,10 @@ VOCABULARY, DECAY = 272, 2.0
 
 
 class Problem:
-    def __init__(self, soft=False, decay=DECAY):
+    def __init__(self, soft=False, decay=DECAY, **shape):
         random = np.random.default_rng(0)
         torch.manual_seed(0)
-        self.drafter, self.soft, self.decay = make_drafter(sliding_window=40), soft, decay
+        self.drafter, self.soft, self.decay = make_drafter(sliding_window=40, **shape), soft, decay
         self.frozen = EmbedAndHead(
             torch.randn(VOCABULARY, 32), torch.randn(VOCABULARY, 32) / 6, None
         )
@@ -69,7 +69,8 @@ class Problem:
     def replica(self, device="cpu", dtype=torch.float32, blocks=32, static=True, fp8=False, **how):
         device = torch.device(device)
         functions = StepFunctions(on_gpu=device.type == "cuda", **{"compiled": False, **how})
-        cross_entropy = LinearCrossEntropy(self.frozen.to(device, dtype), fp8, functions.softmax)
+        frozen = self.frozen.to(device, dtype)
+        cross_entropy = LinearCrossEntropy(frozen, fp8, functions.softmax, functions.overlap)
         buckets = ShapeBuckets.up_to(300, blocks, 4, static=static)
         weights = self.drafter.state_dict()
         config = self.drafter.config
@@ -83,8 +84,8 @@ class Problem:
         return replica, lambda: replica.accumulate(packer.pack(self.documents), states)
 
 
-def check_step(tolerance, soft=False, decay=DECAY, times=2, **settings):
-    problem = Problem(soft, decay)
+def check_step(tolerance, soft=False, decay=DECAY, times=2, problem=None, **settings):
+    problem = problem or Problem(soft, decay)
     replica, accumulate = problem.replica(**settings)
     with compiler_settings(threads=1):
         for _ in range(times):
