@@ -26,7 +26,7 @@ def model_card(format: Format, export: Export) -> str:
         header.append(f"base_model: {json.dumps(target)}")
     parts = [
         "\n".join(["---", *header, "---"]),
-        "# Drafter for speculative decoding",
+        "# DFlash drafter",
         f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
         f"{config.draft_count} tokens in one pass, and this target verifies them:",
         _code("text", target),
