@@ -104,6 +104,8 @@ def test_every_check_of_a_version_1_checkpoint_still_holds(configure, target_fol
     rows = write_rows(config.out / "other.jsonl", counting_rows(5))
     with pytest.raises(InputError, match="the data changed from rows 12, samples 12"):
         resume(config, data=rows)
+    with pytest.raises(InputError, match="--architecture changed from dflash to dflash2"):
+        resume(config, architecture="dflash2")
     with pytest.raises(InputError, match="the target's config changed"):
         resume(config, target=target_folder("qwen3"))
     assert resume(config) == [3, 4, 5, 6]

@@ -104,4 +104,5 @@ def test_a_window_that_is_given_is_never_overridden(configure):
 def test_a_drafter_of_one_layer_continues_under_its_own_settings(configure):
     first = train(configure(steps=0, layers=1, sliding_window=2048))
     second = train(configure(steps=0, layers=1, sliding_window=2048, init=first))
-    assert read_config(second) == read_config(first)
+    without_history = {"dflash_reference": None}
+    assert read_config(second) | without_history == read_config(first) | without_history
