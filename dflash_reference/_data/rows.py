@@ -88,6 +88,11 @@ class Conversation:
         messages[len(self.prompt)] = {"role": "assistant", "content": text}
         return dataclasses.replace(self, messages=messages)
 
+    def with_empty_answer(self) -> "Conversation":
+        """Make all messages the prompt, even if the last is an answer too."""
+        messages = [*self.messages, {"role": "assistant", "content": ""}]
+        return dataclasses.replace(self, messages=messages)
+
     @property
     def has_empty_prompt(self) -> bool:
         """Whether a chat has a blank message from the user, or none at all."""

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,35 +15,17 @@ from .sampler import Sampler
 from .target_runner import DynamicRunner, TargetRunner
 
 
-def decode(
-    logits: Tensor,
-    step: Callable[[Tensor], Tensor],
-    choose: Choose,
-    max_new_tokens: int,
-    stop_tokens: Collection[int],
-) -> list[list[int]]:
-    """Decode from the prefill's logits, [rows, vocabulary], until every row has a stop token.
-
-    `step` appends one token to each row, and returns the next logits.
-    """
-    columns: list[list[int]] = []
-    unfinished = set(range(len(logits)))
-    while True:
-        tokens = choose(logits)
-        columns.append(tokens.tolist())
-        unfinished = {row for row in unfinished if columns[-1][row] not in stop_tokens}
-        if not unfinished or len(columns) >= max_new_tokens:
-            return [through_stop(row, stop_tokens) for row in zip(*columns, strict=True)]
-        beat()
-        logits = step(tokens)
-
-
 def decode_prompt(
-    runner: TargetRunner, sampler: Sampler, prompt: list[int], limit: int, stop_tokens: set[int]
+    runner: TargetRunner, choose: Choose, prompt: list[int], limit: int, stop_tokens: set[int]
 ) -> list[int]:
-    """Decode at most `limit` tokens after one prompt."""
-    logits = runner.start(prompt, with_taps=False).logits
-    return decode(logits, runner.step, sampler.sample, limit, stop_tokens)[0]
+    """Decode at most `limit` tokens after one prompt, through the first stop token."""
+    logits, tokens = runner.start(prompt, with_taps=False).logits, list[int]()
+    while True:
+        tokens += (token := choose(logits)).tolist()
+        if tokens[-1] in stop_tokens or len(tokens) >= limit:
+            return tokens
+        beat()
+        logits = runner.step(token)
 
 
 def through_stop(tokens: Sequence[int], stop_tokens: Collection[int]) -> list[int]:
@@ -80,9 +62,8 @@ def complete(
     else:
         runner, rows = DynamicRunner(target, ()), []
         for row, prompt in enumerate(prompts):
-            logits = runner.start(list(prompt), with_taps=False).logits
             pick = functools.partial(choose, streams[row : row + 1])
-            rows += decode(logits, runner.step, pick, max_new_tokens, stop_tokens)
+            rows.append(decode_prompt(runner, pick, list(prompt), max_new_tokens, stop_tokens))
     rows = [through_stop(row, stop_tokens) for row in rows]
     return [
         Completion(row[:-1], row[-1]) if row[-1] in stop_tokens else Completion(row, None)

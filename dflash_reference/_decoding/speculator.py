@@ -78,7 +78,7 @@ class Speculator:
     def decode_plainly(self, prompt: list[int], max_new_tokens: int) -> list[int]:
         """Decode without the drafter, on the same runner, so that a speed-up is the drafter's."""
         return decode_prompt(
-            self._target_runner, self.sampler, prompt, max_new_tokens, self._stop_tokens
+            self._target_runner, self.sampler.sample, prompt, max_new_tokens, self._stop_tokens
         )
 
     def stream_text(self, prompt: list[int], max_new_tokens: int) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Answers from a target that is loaded in this process."""
 
-import dataclasses
 import logging
 from collections.abc import Generator, Iterator
 
@@ -62,9 +61,7 @@ class LocalEngine:
             batcher.release()
 
     def _request(self, row: Rewrite) -> Request | None:
-        # An empty answer marks where the prompt ends, even if the turn before is an answer too.
-        messages = [*row.conversation.messages, {"role": "assistant", "content": ""}]
-        conversation = dataclasses.replace(row.conversation, messages=messages)
+        conversation = row.conversation.with_empty_answer()
         try:
             ids = self._target.info.chat.prompt_ids(conversation)
         except InputError as error:

@@ -3,7 +3,6 @@
 Through `chat/completions`, each server rewrites tools, reasoning and roles in its own way.
 """
 
-import dataclasses
 import re
 from typing import Any
 
@@ -45,9 +44,7 @@ class TokenEndpoint:
 
     async def ask(self, conversation: Conversation, fields: dict[str, Any]) -> Reply:
         """Raises InputError if the chat template fails."""
-        # An empty answer marks where the prompt ends, even if the turn before is an answer too.
-        messages = [*conversation.messages, {"role": "assistant", "content": ""}]
-        ids = self._target.chat.prompt_ids(dataclasses.replace(conversation, messages=messages))
+        ids = self._target.chat.prompt_ids(conversation.with_empty_answer())
         return (await self._complete(ids, fields))._replace(prompt_ids=ids)
 
     def with_ids(self, conversation: Conversation, reply: Reply) -> Message:

@@ -1,8 +1,6 @@
 """The order of the trainer's folders, and the seams that a newcomer extends."""
 
-import ast
 import dataclasses
-import importlib.util
 import inspect
 import re
 from typing import Literal
@@ -22,6 +20,7 @@ from dflash_reference._formats import FORMATS
 from dflash_reference._formats.loading import load_drafter
 from dflash_reference._settings.fields import choices_of
 from tests.harness import ROOT, run_python
+from tests.imports import imports_of
 
 from .drafters import read_config
 from .runs import resume, train_until
@@ -29,17 +28,6 @@ from .runs import resume, train_until
 PACKAGE = ROOT / "dflash_reference"
 PAGE = (ROOT / "docs" / "trainer" / "architecture.md").read_text()
 ORDER = re.findall(r"(?m)^\| `(_\w+)/` \|", PAGE)
-
-
-def imported_by(path):
-    """Imports inside functions, and those for types only, count too."""
-    package = ".".join(path.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def test_every_module_lies_in_a_folder_that_the_docs_list():
@@ -51,7 +39,7 @@ def test_every_module_lies_in_a_folder_that_the_docs_list():
 def test_a_folder_imports_only_those_above_it(folder):
     allowed = tuple(f"dflash_reference.{name}." for name in ORDER[: ORDER.index(folder) + 1])
     for path in (PACKAGE / folder).rglob("*.py"):
-        for name in imported_by(path):
+        for name in imports_of(path):
             assert name.startswith(allowed) or not name.startswith("dflash_reference"), path
             assert not name.startswith("torch_threadsafe_compile._"), path
 

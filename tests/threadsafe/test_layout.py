@@ -1,24 +1,13 @@
 """The direction of imports that the architecture page describes."""
 
-import ast
-import importlib.util
 import sys
 
 import pytest
 
 from tests.harness import ROOT
+from tests.imports import imports_of
 
 LIBRARY = "torch_threadsafe_compile"
-
-
-def imports_of(path):
-    package = ".".join(path.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def test_the_stress_suite_needs_no_more_in_a_clone():
