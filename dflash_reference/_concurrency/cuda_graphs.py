@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .streams import Event
+
 Output = TypeVar("Output")
 
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
@@ -20,12 +22,15 @@ class GraphRecorder:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     @contextlib.contextmanager
-    def on_own_stream(self) -> Iterator[None]:
-        """Run work here once before it is captured: libraries set themselves up for each stream."""
-        caller = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(caller)
+    def on_own_stream(self, after: Event | None = None) -> Iterator[None]:
+        """Run work here once before it is captured: libraries set themselves up for each stream.
+
+        It follows `after`, or else all of the caller's work. The caller's later work follows it.
+        """
+        caller, after = torch.cuda.current_stream(self._device), after or Event(self._device)
         # Backward must stay in this thread, which is the one that captures.
         with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
+            after.wait(self._device)
             yield
         caller.wait_stream(self._stream)
 

@@ -1,6 +1,7 @@
 """Order and timing of work on a device, without ever waiting for it to run dry.
 
-Every thread computes on its device's default stream. On a CPU, work is done when its call returns.
+Threads compute on their device's default stream, but for a replica's CUDA graphs. On a CPU, work is
+done when its call returns.
 """
 
 import collections

@@ -62,43 +62,42 @@ class GraphedReplica(Replica):
         self._context_pool, self._chunk_pool = (torch.cuda.graph_pool_handle() for _ in range(2))
         self._seen: set[tuple[str, int]] = set()
         self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
+        super()._note_written(list(self.written))  # the first pack must follow these buffers too
 
     def _run(
         self, taps: Tensor, positions: Tensor, final: Tensor | None, chunks: list[Chunk]
     ) -> Span:
-        self._uploads.join()
         rows, sizes = len(taps), [len(chunk.blocks.anchors) for chunk in chunks]
         shapes = {("forward", rows), *(("chunk", size) for size in sizes)}
         if is_known := shapes <= self._seen:
             self._capture(rows, sizes)
         self._seen |= shapes
 
-        start = Event(self.device)
-        super()._before_running([self._drafter])
-        self._taps[:rows], self._positions[:rows] = taps, positions
-        if final is not None:
-            self._final = (
-                final.new_zeros(len(self._taps), final.shape[1])
-                if self._final is None
-                else self._final
-            )
-            self._final[:rows] = final
-        if is_known:
-            self._graphs["forward", rows].replay()
-            for chunk, size in zip(chunks, sizes, strict=True):
-                self._throttle.wait()
-                self._chunks[size].fill(chunk)
-                self._graphs["chunk", size].replay()
-            self._graphs["backward", rows].replay()
-        else:
-            with self._recorder.on_own_stream():
+        # Following only its own work, it runs beside the kernels of the card's other threads.
+        with self._recorder.on_own_stream(self.last_written):
+            self._uploads.join()
+            start = Event(self.device)
+            super()._before_running([self._drafter])
+            self._taps[:rows], self._positions[:rows] = taps, positions
+            if final is not None:
+                if self._final is None:
+                    self._final = final.new_zeros(len(self._taps), final.shape[1])
+                self._final[:rows] = final
+            if is_known:
+                self._graphs["forward", rows].replay()
+                for chunk, size in zip(chunks, sizes, strict=True):
+                    self._throttle.wait()
+                    self._chunks[size].fill(chunk)
+                    self._graphs["chunk", size].replay()
+                self._graphs["backward", rows].replay()
+            else:
                 context = self._fill_context(rows)
                 for chunk, size in zip(chunks, sizes, strict=True):
                     self._chunks[size].fill(chunk)
                     self._add_static_chunk(size)
                 self._context_backward(context, self._totals)
-        super()._note_written(list(self.written))
-        return Span(start, Event(self.device))
+            super()._note_written(list(self.written))
+            return Span(start, self.last_written)
 
     def _capture(self, rows: int, sizes: list[int]) -> None:
         capture, graphs = self._recorder.capture, self._graphs

@@ -215,7 +215,7 @@ class ShardedOptimizer:
                     theirs = [other.gradients[name].to(own.device) for name in names]
                     torch._foreach_add_([own.gradients[name] for name in names], theirs)
         for replica in self._replicas:
-            next(reversed(replica.written.values())).wait(own.device)
+            replica.last_written.wait(own.device)
         finished = Event(own.device)
         self._side_streams[rank][own.device].join()
         return finished

@@ -119,6 +119,10 @@ class Replica:
                 module.in_fp8 = fp8_layers and ".mlp." in name
                 module.sum_gradient_into(self.gradients[f"{name}.weight"])
 
+    @property
+    def last_written(self) -> Event:
+        return next(reversed(self.written.values()))
+
     def accumulate(self, pack: Pack, states: Sequence[HiddenStates]) -> Span:
         """Add the pack's loss and gradients. `states` are its documents'."""
         upload, rows = self._uploads.upload, len(pack.positions)

@@ -52,10 +52,10 @@ def choose_step_options(
         is_possible = hardware.drafter_on_gpu and hardware.compile_layers
         threads = len(hardware.target_devices) + len(hardware.drafter_devices)
         graphs = is_possible and _do_graphs_pay(drafter, min(usual, blocks) * size, threads)
-    if graphs:  # more chunks then cost little, so one small size serves, and one compile
+    if graphs:  # more chunks then cost little, so a small size serves, and one for the rest
         wanted = max(2 ** round(math.log2(usual / _GRAPHED_CHUNKS)), _LEAST_GRAPHED_SLOTS // size)
         sizes = ShapeBuckets.up_to(tokens, min(wanted, blocks), size, static=True).chunk_blocks
-        buckets = dataclasses.replace(buckets, chunk_blocks=sizes[:1])
+        buckets = dataclasses.replace(buckets, chunk_blocks=sizes[:2])
     return StepOptions(buckets, _fp8(config, hardware, drafter), graphs)
 
 
