@@ -25,13 +25,14 @@ class _Scale(NamedTuple):
     answer_tokens: int
     timed_steps: int
     shapes: tuple[str, ...]
+    eval_flags: str
     train_flags: str = ""
     whole_run_flags: str = ""
 
 
-_WHOLE_RUN = "--epochs 3 --validation-prompts 100 --validation-tokens 128"
-_FULL = _Scale(256, 40, ("reference", "8B"), whole_run_flags=_WHOLE_RUN)
-_TOY = _Scale(8, 2, ("reference",), "--steps 4 --validation-prompts 2 --validation-tokens 8")
+_FULL = _Scale(256, 40, ("reference", "8B"), "--max-new-tokens 128", "", "--epochs 3")
+_TOY_RUN = "--steps 4 --validation-prompts 2 --validation-tokens 8"
+_TOY = _Scale(8, 2, ("reference",), "--limit 2 --max-new-tokens 8", _TOY_RUN)
 
 
 class Job(NamedTuple):
@@ -75,9 +76,8 @@ class Parts:
     def train(self) -> None:
         options, scale, table = self._options, self._scale, self._table
         inputs = options.target, self._data, options.test
-        training = Training(
-            self._machine, table.record, *inputs, scale.timed_steps, scale.train_flags.split()
-        )
+        common = scale.train_flags.split(), scale.eval_flags.split()
+        training = Training(self._machine, table.record, *inputs, scale.timed_steps, *common)
 
         def add(method: Callable[..., None], name: str, *arguments: Any) -> None:
             self.jobs.append(Job(name, functools.partial(method, name, *arguments), _TRAIN_GIB))

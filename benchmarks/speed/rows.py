@@ -28,7 +28,7 @@ def step_rows(shape: str, peers: Sequence[str], architectures: Sequence[str]) ->
     rows += [
         ratio(f"{step}: {kind} over dflash", "seconds", kind, "ours") for kind in architectures
     ]
-    for setting in ("--fp8 off", "--fp8 head"):  # only the one that is not the default is timed
+    for setting in ("--fp8 off", "--fp8 head"):
         title = f"{step} with `{setting}`: speed over"
         rows += [ratio(f"{title} {peer}", "seconds", peer, setting) for peer in peers]
     return rows

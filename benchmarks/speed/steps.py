@@ -25,17 +25,14 @@ _TIMED_CALLS = 6 if ON_GPU else 1
 
 
 def measure_ours(link: Link, shape: str) -> None:
-    """Time `train`'s defaults, and then the head in the other precision."""
+    """Time `train`'s defaults, and then less FP8."""
     torch_threadsafe_compile.enable()
     link.reserve(_OUR_GIB[shape])
     with compiler_settings(threads=1):
-        step = OurStep(_SIZES[shape])
-        other = "head" if step.fp8 == "off" else "off"
-        _measure(link, f"{shape} step, ours", step)
-        if has_fp8(DEVICE):
-            del step
+        _measure(link, f"{shape} step, ours", OurStep(_SIZES[shape]))
+        for fp8 in ("head", "off") if has_fp8(DEVICE) else ():
             _free_memory()
-            _measure(link, f"{shape} step, --fp8 {other}", OurStep(_SIZES[shape], fp8=other))
+            _measure(link, f"{shape} step, --fp8 {fp8}", OurStep(_SIZES[shape], fp8=fp8))
 
 
 def measure_architecture(link: Link, shape: str, architecture: str) -> None:

@@ -38,7 +38,8 @@ class Training:
     data: Callable[[], Path]  # which may wait for `regenerate`
     test: Path
     timed_steps: int
-    common_flags: Sequence[str] = ()
+    common_flags: Sequence[str]
+    eval_flags: Sequence[str]
 
     def starts(self, name: str) -> None:
         """Measure a cold start, beside others' compiling but ahead of it, and then a warm one."""
@@ -55,11 +56,17 @@ class Training:
             self._time_steps(run)
 
     def whole_run(self, name: str, flags: Sequence[str], checkout: Path = ROOT) -> None:
-        with self._run(name, ["--validation-data", self.test, *flags], checkout=checkout) as run:
+        """Train to the end. This checkout's `eval` measures the drafters of all."""
+        with self._run(name, flags, checkout=checkout) as run:
             self._time_steps(run)
-            self.machine.wait(run.process, run.has_finished)
-            self.record(f"{name}: steps", run.steps())
-            self.record(f"{name}: acceptance length", run.rows()[-1]["acceptance_length"])
+            self.machine.wait(run.process, (drafter := run.metrics.with_name("drafter")).exists)
+        self.record(f"{name}: steps", run.steps())
+        inputs = "--drafter", drafter, "--data", self.test, *self.eval_flags
+        command = ["-m", "dflash_reference", "eval", *inputs, "--no-baseline", "--json"]
+        with self.machine.python(f"{name}, eval", command, caches_of=name) as process:
+            self.machine.wait(process, lambda: process.popen.returncode == 0)
+        result = json.loads(process.log.read_text().splitlines()[-1])
+        self.record(f"{name}: acceptance length", result["acceptance_length"])
 
     @contextlib.contextmanager
     def _run(self, name: str, flags: Sequence[object], **options: Any) -> Iterator[Run]:

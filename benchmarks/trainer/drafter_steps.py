@@ -62,7 +62,7 @@ class OurStep(Step):
         super().__init__(size)
         self.taps = self.taps.to("cpu", non_blocking=True)
         plan = plan_of_one_step(size, **settings)
-        self.settings, self.fp8 = plan.resolved(), plan.fp8
+        self.settings = plan.resolved()
         pipeline = Pipeline(plan, [], self.frozen, first_weights=random_weights(self.config))
         (worker,) = pipeline.drafter_workers
         self.replica, self._packer = worker.replica, worker.packer

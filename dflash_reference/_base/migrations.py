@@ -26,6 +26,7 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     inputs["data"] = {"rows": int(rows), "samples": int(samples), "digest": digest}
     settings: dict[str, Any] = {
         "architecture": "dflash",
+        "optimizer": "adamw",
         "position_weights": "decay",
         "save_every": None,
         "keep_checkpoints": None,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._base.devices import has_fast_bfloat16, make_current, resolve_device, resolve_dtype
+from .._base.devices import has_fast_bfloat16, resolve_device, resolve_dtype
 from .._base.errors import InputError, writing
 from .._base.metrics import Evaluation
 from .._data.chat import CUT_OFF
@@ -22,6 +22,7 @@ from .._decoding.answering import AnswerWithStates, write_answers
 from .._drafters.config import DrafterConfig
 from .._formats.saving import save_drafter
 from .._report.console import ProgressDisplay
+from .._settings.config_file import read_config_file
 from .._settings.fields import DType
 from .._settings.training import TrainConfig
 from .._target.info import TargetInfo
@@ -33,81 +34,111 @@ from .._training.plan import choose_hardware, make_plan
 from .._training.sources import live_sources
 from .._training.tokens import tokenize_to_store
 from .evaluate import evaluate
+from .regenerate import regenerate
 from .train import train_on
 
 _log = logging.getLogger(__name__)
 
-SHAPE: dict[str, Any] = {"layers": 1, "block_size": 5}
-_HELD_OUT = 4
-_ANSWER_TOKENS = 64
+GPU_RECIPE = Path(__file__).with_name("demo_recipe.toml")
+SAMPLING: dict[str, Any] = {"answers": 8, "temperature": 0.6, "max_new_tokens": 160}
+_ANSWER_TOKENS = 64  # on the CPU
+CPU_RECIPE: dict[str, Any] = {
+    "layers": 1,
+    "block_size": 5,
+    "anchors": _ANSWER_TOKENS,
+    "position_weights": "dpace",
+    "labels": "target",
+    "vocabulary": "seen",
+    "batch_size": 2,
+    "learning_rate": 1e-3,
+    "epochs": 3,
+    "keep_gib": 4.0,
+}
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
 # Fixed amounts of work, not a time limit, so that the result depends on the seed alone.
-_PROMPT_COUNTS, _EPOCHS = {"bfloat16": 1024, "float32": 448}, 3
+_PROMPTS, _HELD_OUT = {"cpu": 448, "cuda": 3000}, {"cpu": 4, "cuda": 32}
 
 
 def run_demo(
     data: Source, out: Path, target_name: str, seed: int, allow_slow_kernels: bool
 ) -> tuple[Path, Evaluation]:
     device = resolve_device(None)
-    dtype: DType = "bfloat16" if has_fast_bfloat16(device) else "float32"
-    if dtype == "float32":
-        _log.warning(
-            "This CPU has no fast bfloat16, so the demo uses fewer prompts and learns less."
-        )
-    rows = _PROMPT_COUNTS[dtype] + _HELD_OUT
     unseen, report = out / "held_out.jsonl", out / "report.html"
+    config = TrainConfig(
+        target=target_name,
+        data=out / "answers.jsonl",
+        out=out,
+        seed=seed,
+        target_devices=[str(device)],
+        drafter_devices=[str(device)],
+        allow_slow_kernels=allow_slow_kernels,
+        report=False,
+    )
     with RunFolder(out).claimed(resume=False):
+        rows = _PROMPTS[device.type] + _HELD_OUT[device.type]
         chosen = list(itertools.islice(data.read(need_answers=False), rows))
-        held_out = min(_HELD_OUT, max(len(chosen) // 5, 1))
+        held_out = min(_HELD_OUT[device.type], max(len(chosen) // 5, 1))
         info = TargetInfo(target_name)
         info.check_kernels([device], allow_slow_kernels)
         prompts = _prompts(info, chosen, held_out)
-
-        _log.info("1/3 The target answers %d prompts", len(prompts))
-        make_current(device)
-        target = Target.load(info, Placement(device, resolve_dtype(dtype, device)))
-        taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
-        with ProgressDisplay("answer") as display:
-            answers = write_answers(target, prompts, limits, taps, display.count)
-        messages = ([_message(info, answer)] for answer in answers)
-        _write_rows(out / "answers.jsonl", zip(chosen[:-held_out], messages, strict=True))
         _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))
 
-        config = TrainConfig(
-            target=target_name,
-            data=out / "answers.jsonl",
-            out=out,
-            seed=seed,
-            target_devices=[str(device)] * 2,
-            drafter_devices=[str(device)] * 2,
-            epochs=_EPOCHS,
-            dtype=dtype,
-            batch_size=2,
-            learning_rate=1e-3,
-            taps=taps,
-            anchors=_ANSWER_TOKENS,
-            position_weights="dpace",
-            labels="target",
-            vocabulary="seen",
-            keep_gib=4.0,
-            allow_slow_kernels=allow_slow_kernels,
-            report=False,
-            **SHAPE,
-        )
-        _save_untrained(config, target, out / "untrained")
-        del target  # training loads its own
+        _log.info("1/3 The target answers %d prompts", len(prompts))
+        if device.type == "cuda":
+            config, answers = _answer_on_gpu(config, chosen[:-held_out]), []
+        else:
+            config, answers = _answer_on_cpu(config, chosen[:-held_out], info, prompts)
 
-    _log.info("2/3 Two drafter threads learn those answers")
+    _log.info("2/3 A drafter learns those answers")
     sources = functools.partial(live_sources, known=answers)
     with ProgressDisplay("step") as display:
-        drafter = train_on(sources, replace(config, init=out / "untrained"), display.step)
+        drafter = train_on(sources, config, display.step)
 
     _log.info("3/3 Decoding %d held-out prompts with and without the drafter", held_out)
     with ProgressDisplay("prompt") as display:
         # In bfloat16, rounding would break ties differently in the two ways of decoding.
         result = evaluate(drafter, unseen, dtype="float32", on_prompt=display.count, report=report)
     return drafter, result
+
+
+def _answer_on_gpu(config: TrainConfig, conversations: list[Conversation]) -> TrainConfig:
+    """Sample several answers for each prompt, and return the recipe that trains on them."""
+    prompts = Path(config.out, "prompts.jsonl")
+    _write_rows(prompts, ((each, []) for each in conversations))
+    with ProgressDisplay("answer") as display:
+        result = regenerate(
+            config.target,
+            prompts,
+            str(config.data),
+            seed=config.seed,
+            allow_slow_kernels=config.allow_slow_kernels,
+            on_row=display.count,
+            **SAMPLING,
+        )
+    _log.info("%s", result)
+    return replace(config, **read_config_file(GPU_RECIPE) | {"target": config.target})
+
+
+def _answer_on_cpu(
+    config: TrainConfig,
+    conversations: list[Conversation],
+    info: TargetInfo,
+    prompts: list[list[int]],
+) -> tuple[TrainConfig, list[AnswerWithStates]]:
+    """Answer greedily and keep the hidden states, and return the recipe that trains on them."""
+    cpu = torch.device("cpu")
+    dtype: DType = "bfloat16" if has_fast_bfloat16(cpu) else "float32"
+    target = Target.load(info, Placement(cpu, resolve_dtype(dtype, cpu)))
+    taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
+    with ProgressDisplay("answer") as display:
+        answers = write_answers(target, prompts, limits, taps, display.count)
+    messages = ([_message(info, answer)] for answer in answers)
+    _write_rows(Path(str(config.data)), zip(conversations, messages, strict=True))
+    threads = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2}
+    config = replace(config, **CPU_RECIPE | threads, dtype=dtype, taps=taps)
+    _save_untrained(config, target, untrained := Path(config.out, "untrained"))
+    return replace(config, init=untrained), answers
 
 
 def _prompts(info: TargetInfo, conversations: list[Conversation], held_out: int) -> list[list[int]]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._drafters.backbone import Drafts
 
-_SAMPLED_AT_ONCE = 2**24  # logits, whose running sums take 128 MiB
+_SAMPLED_AT_ONCE = 2**24  # logits, which take 128 MiB in float64
+_GROUP = 256
 
 
 class Acceptance:
@@ -60,8 +61,12 @@ class Sampler:
         rows, tokens = max(_SAMPLED_AT_ONCE // logits.shape[1], 1), []
         draws = torch.tensor(quantiles, dtype=torch.float64, device=logits.device)[:, None]
         for part, draw in zip(logits.split(rows), draws.split(rows), strict=True):
-            sums = self.probs(part).cumsum(-1, dtype=torch.float64)
-            tokens.append(torch.searchsorted(sums, draw * sums[:, -1:], right=True)[:, 0])
+            # First a group of tokens, and then one of those: long running sums are slow on a GPU.
+            probs = F.pad(self.probs(part), (0, -logits.shape[1] % _GROUP))
+            groups = probs.view(len(part), -1, _GROUP)
+            group, rest = _invert_cdf(groups.sum(-1, dtype=torch.float64), draw)
+            member, _ = _invert_cdf(groups.take_along_dim(group[:, :, None], 1)[:, 0], rest)
+            tokens.append((group * _GROUP + member)[:, 0])
         return torch.cat(tokens)
 
     def sample_drafts(self, logits: Tensor) -> Drafts:
@@ -89,6 +94,15 @@ class Sampler:
         """Draw an index for each row. Unlike `multinomial`, this never waits for the device."""
         noise = torch.empty_like(weights).exponential_(generator=self.generator)
         return (weights / noise.clamp_(min=1e-30)).argmax(-1)
+
+
+def _invert_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the column that holds each row's quantile, and the quantile within that column."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    points = quantiles * ends[:, -1:]
+    columns = torch.searchsorted(ends, points, right=True).clamp_(max=weights.shape[1] - 1)
+    within = 1 - (ends.gather(1, columns) - points) / weights.gather(1, columns)
+    return columns, within.clamp_(0, 1 - 2**-52)
 
 
 def _leading(agrees: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .dflash2 import DFLASH2
 from .dspark import DSPARK
 
 ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2, "dspark": DSPARK}
+_SAMPLED_ROWS = 1024
 
 
 def with_architecture(dflash: DrafterConfig, name: str, is_trained: bool = False) -> DrafterConfig:
@@ -40,3 +41,14 @@ def initial_weights(
         else drafter.initial_weight(name, weight.shape, generator)
         for name, weight in drafter.named_parameters()
     }
+
+
+def new_weights(config: DrafterConfig, seed: int, head: Tensor) -> dict[str, Tensor]:
+    """Draw all weights, with a final norm under which the head's first logits are at most about 1.
+
+    Larger ones make the first loss several times that of chance, and the first steps undo that.
+    """
+    weights = initial_weights(config, seed)
+    rows = head[:: max(len(head) // _SAMPLED_ROWS, 1)].to("cpu", torch.float64)
+    weights["norm.weight"] /= max(round(float(rows.norm(dim=1).mean()), 1), 1)
+    return weights

@@ -56,11 +56,14 @@ class TrainConfig(DataSettings):
         None, "one drafter thread for each device", shown="3 in 8 GPUs, or those that are left"
     )
     batch_size: int | None = _by_recipe("batch_size", "samples per step, in all", minimum=1)
+    optimizer: Literal["adamw", "muon"] | None = setting(
+        None, "muon updates the hidden matrices, and AdamW the rest", shown="adamw"
+    )
     learning_rate: float | None = _by_recipe("learning_rate", "peak learning rate", above=0)
     warmup_ratio: float | None = setting(
         None, "share of the steps in which it rises", minimum=0, maximum=1, shown=WARMUP_RATIO
     )
-    weight_decay: float | None = setting(None, "AdamW's, on matrices only", minimum=0, shown=0)
+    weight_decay: float | None = setting(None, "on matrices only", minimum=0, shown=0)
     max_length: int | None = _by_recipe("max_length", "tokens at which a sample is cut", minimum=2)
     anchors: int | None = _by_recipe("anchors", "blocks drawn from each sample", minimum=1)
     block_size: int | None = _by_recipe("block_size", "tokens per block, with anchor", minimum=2)
@@ -107,7 +110,7 @@ class TrainConfig(DataSettings):
     )
     checkpointing: bool = setting(False, "recompute the layers in backward, to save memory")
     fp8: Literal["off", "head", "all"] | None = setting(
-        None, "FP8 matmuls in the head, or the MLPs too", shown="head, from width 2048"
+        None, "FP8 matmuls in the head, or the MLPs too", shown="all, from width 2048"
     )
     cuda_graphs: bool | None = setting(
         None, "replay the drafter's step as CUDA graphs", shown="where launching is the limit"

@@ -61,7 +61,7 @@ def estimate(plan: Plan) -> Estimate:
                 (2 - is_tied) * matrix * plan.drafter_dtype.itemsize
             )
 
-    host, checkpoint = memory.pop(_HOST, collections.Counter()), 12 * drafter.parameters
+    host, checkpoint = memory.pop(_HOST, collections.Counter()), drafter.state_bytes
     all_states = sum(samples.lengths) * plan.bytes_per_token
     host["process"] = _PROCESS_BYTES["cuda" if memory else "cpu"]
     host["queue"] = min(plan.queue_bytes, all_states * plan.schedule.length // len(samples))

@@ -12,6 +12,7 @@ from .._drafters.config import DrafterConfig
 from .._drafters.cross_entropy import MOST_LOGITS
 from .._settings.training import TrainConfig
 from .._target.info import TargetInfo
+from .muon import suits_muon
 from .packing import ShapeBuckets
 
 
@@ -27,10 +28,20 @@ class DrafterMemory:
     def parameters(self) -> int:
         return sum(weight.numel() for weight in build_drafter(self.drafter).parameters())
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """The size of the fp32 weights and their moments, of which Muon has one and AdamW two."""
+        weights, use_muon = (
+            build_drafter(self.drafter).state_dict(),
+            self.settings.optimizer == "muon",
+        )
+        hidden = sum(each.numel() for name, each in weights.items() if suits_muon(name, each))
+        return 12 * self.parameters - 4 * hidden * use_muon
+
     def on(self, device: torch.device) -> int:
         """Predict the peak of the threads on a device, without the embedding and head."""
         replica = self.parameters * (self.dtype.itemsize + 4)  # with its fp32 gradients
-        shard = 12 * self.parameters // len(self.devices)  # fp32 weights and AdamW's moments
+        shard = self.state_bytes // len(self.devices)
         return self.devices.count(device) * (replica + shard + self._activations())
 
     def _activations(self) -> int:

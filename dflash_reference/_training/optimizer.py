@@ -1,10 +1,10 @@
-"""AdamW over data-parallel replicas, with sharded fp32 master weights and moments (ZeRO-1)."""
+"""The optimizer of data-parallel replicas, with sharded fp32 weights and moments (ZeRO-1)."""
 
 import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from .._concurrency.barrier import Barrier
 from .._concurrency.processes import Processes
 from .._concurrency.streams import Event, SideStream, Span
 from .._settings.training import WARMUP_RATIO
+from .muon import Muon, suits_muon
 from .packing import assign_largest_first
 from .replica import Replica
 
@@ -50,11 +51,20 @@ def learning_rate_at(
     return peak * (1 + math.cos(math.pi * (step + 1 - warm_up) / (steps + 1 - warm_up))) / 2
 
 
-def _adamw(weights: Collection[Tensor], weight_decay: float) -> torch.optim.AdamW:
-    """Decay only the matrices: a norm's weight or a convolution's kernel belongs near 1, not 0."""
+def _optimizers(
+    shard: dict[str, Tensor], weight_decay: float, use_muon: bool
+) -> dict[str, torch.optim.Optimizer]:
+    """Give each weight its optimizer."""
+    hidden = {name: each for name, each in shard.items() if use_muon and suits_muon(name, each)}
+    weights = [each for name, each in shard.items() if name not in hidden]
+    # Only matrices decay: a norm's weight or a convolution's kernel belongs near 1, not 0.
     matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() == 2]}
     others = {"params": [each for each in weights if each.dim() != 2], "weight_decay": 0.0}
-    return torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
+    adamw = torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
+    chosen: dict[str, torch.optim.Optimizer] = dict.fromkeys(shard, adamw)
+    if hidden:
+        chosen.update(dict.fromkeys(hidden, Muon(hidden.values(), weight_decay)))
+    return chosen
 
 
 class ShardedOptimizer:
@@ -72,6 +82,7 @@ class ShardedOptimizer:
         weights: dict[str, Tensor],
         processes: Processes | None = None,
         weight_decay: float = 0.0,
+        use_muon: bool = False,
     ) -> None:
         self._replicas, self._processes = replicas, processes or Processes()
         self._summed, self._updated_all = Barrier(len(replicas)), Barrier(len(replicas))
@@ -83,7 +94,7 @@ class ShardedOptimizer:
             {name: weights[name].to(own.device, torch.float32, copy=True) for name in names}
             for own, names in zip(replicas, assign_largest_first(sizes, len(replicas)), strict=True)
         ]
-        self._optimizers = [_adamw(shard.values(), weight_decay) for shard in self._shards]
+        self._optimizers = [_optimizers(shard, weight_decay, use_muon) for shard in self._shards]
         self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
         self._updated = [Event(replica.device) for replica in replicas]
         # Each rank's sum of squared gradients, its loss and the loss's weight, on its own device.
@@ -105,13 +116,14 @@ class ShardedOptimizer:
     def snapshot(self) -> dict[str, HostTensor]:
         """Copy the weights and moments to the host, beside other work but between two updates."""
         state, arrivals = {}, []
-        for shard, optimizer in zip(self._shards, self._optimizers, strict=True):
+        for shard, optimizers in zip(self._shards, self._optimizers, strict=True):
             for name, master in shard.items():
-                parts = [master, *(optimizer.state[master][moment] for moment in _MOMENTS)]
-                flat = list(map(torch.flatten, parts))
+                own = optimizers[name].state[master]
+                parts = {"weight": master} | {kind: own[kind] for kind in _MOMENTS if kind in own}
+                flat = list(map(torch.flatten, parts.values()))
                 copies, arrival = self._downloads[master.device].download(flat)
                 arrivals.append(arrival)
-                for kind, pieces in zip(("weight", *_MOMENTS), copies, strict=True):
+                for kind, pieces in zip(parts, copies, strict=True):
                     state[f"{kind}/{name}"] = HostTensor(master.shape, pieces)
         for arrival in arrivals:
             arrival.synchronize()
@@ -119,10 +131,11 @@ class ShardedOptimizer:
 
     def restore_moments(self, state: Mapping[str, Tensor], steps: int) -> None:
         self._steps = steps
-        for shard, optimizer in zip(self._shards, self._optimizers, strict=True):
+        for shard, optimizers in zip(self._shards, self._optimizers, strict=True):
             for name, master in shard.items():
-                moments = {kind: state[f"{kind}/{name}"].to(master, copy=True) for kind in _MOMENTS}
-                optimizer.state[master] = {"step": master.new_full((), steps), **moments}
+                kinds = [kind for kind in _MOMENTS if f"{kind}/{name}" in state]
+                moments = {kind: state[f"{kind}/{name}"].to(master, copy=True) for kind in kinds}
+                optimizers[name].state[master] = {"step": master.new_full((), steps), **moments}
 
     def abort(self) -> None:
         """Let no further update begin."""
@@ -175,9 +188,10 @@ class ShardedOptimizer:
             torch._foreach_mul_(gradients, scale.float())
         for master, gradient in zip(shard.values(), gradients, strict=True):
             master.grad = gradient
-        for group in self._optimizers[rank].param_groups:
-            group["lr"] = learning_rate
-        self._optimizers[rank].step()
+        for optimizer in dict.fromkeys(self._optimizers[rank].values()):
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
         if shard:
             torch._foreach_copy_([own.weights[name] for name in shard], list(shard.values()))
         own.reset()

@@ -19,7 +19,7 @@ from .._concurrency.ordered_queue import Closed, OrderedQueue
 from .._concurrency.processes import Processes
 from .._concurrency.profiler import Profiler
 from .._concurrency.threads import ThreadGroup
-from .._drafters.architectures import ARCHITECTURES, initial_weights
+from .._drafters.architectures import ARCHITECTURES, new_weights
 from .._drafters.backbone import EmbedAndHead
 from .._drafters.cross_entropy import LinearCrossEntropy
 from .._drafters.objective import Objective
@@ -34,6 +34,8 @@ from .sources import HiddenStateSource, QueueItem
 from .workers import DrafterWorker, StepResult, TargetWorker
 
 _log = logging.getLogger(__name__)
+
+_HEAD_ROW_MULTIPLE = 128
 
 
 class Pipeline:
@@ -53,17 +55,23 @@ class Pipeline:
         self.target_workers = [TargetWorker(plan, *ranked) for ranked in enumerate(sources)]
         head, head_row_of_token = frozen, np.arange(plan.drafter.vocab_size)
         if config.vocabulary == "seen":  # the loss uses only the answers' rows of the head
-            seen = plan.samples.answer_tokens
+            seen = plan.samples.answer_tokens.copy()
+            if plan.drafter_on_gpu:  # whose matmuls are slow at odd sizes
+                seen[np.flatnonzero(~seen)[: -seen.sum() % _HEAD_ROW_MULTIPLE]] = True
             head = frozen.with_head_rows(torch.from_numpy(np.flatnonzero(seen)))
             head_row_of_token = seen.cumsum() - 1
         make_objective = ARCHITECTURES[plan.drafter.architecture].objective
         label_rows = None if config.labels == "target" else head_row_of_token
         objective = make_objective(plan.drafter, plan.position_weights, label_rows)
         weights = weights_in(state) if state else first_weights
-        weights = weights or initial_weights(plan.drafter, config.seed)
+        weights = weights or new_weights(plan.drafter, config.seed, frozen.head)
         self._replicas = _make_replicas(plan, weights, objective, head)
         self.optimizer = ShardedOptimizer(
-            self._replicas, weights, processes, config.weight_decay or 0.0
+            self._replicas,
+            weights,
+            processes,
+            config.weight_decay or 0.0,
+            config.optimizer == "muon",
         )
         if state:
             self.optimizer.restore_moments(state, plan.steps.start)

@@ -166,6 +166,7 @@ class Plan(Hardware):
             "batch_size": self.batch_size,
             "architecture": drafter.architecture,
             "block_size": drafter.block_size,
+            "optimizer": config.optimizer or "adamw",
             "warmup_ratio": self.warmup_ratio,
             "weight_decay": config.weight_decay or 0.0,
             "sliding_window": SLIDING_WINDOW

@@ -77,11 +77,11 @@ def _checkpointed(*args: Any, **kwargs: Any) -> Any:
     return checkpoint(_run_layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
-def _any_rows(terms: Callable[..., Any], option: Any, logits: Tensor, wanted: Tensor | None) -> Any:
-    for matrix in (logits, wanted):
-        if matrix is not None:
-            torch._dynamo.mark_dynamic(matrix, 0)
-    return terms(option, logits, wanted)
+def _any_rows(terms: Callable[..., Any], *arguments: Any) -> Any:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            torch._dynamo.mark_dynamic(argument, 0)
+    return terms(*arguments)
 
 
 class Replica:

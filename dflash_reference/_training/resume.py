@@ -28,7 +28,7 @@ _RECIPE = (*_SAMPLING, "position_weights", "loss_decay", "labels", "vocabulary",
 # These are changed on purpose, to extend or rescue a run.
 _SCHEDULE = ("steps", "epochs", "learning_rate", "warmup_ratio", "weight_decay")
 _SAVING = ("save_every", "keep_checkpoints")  # a default must not delete what the run has kept
-_LASTING = (*_SHAPE, *_RECIPE, *_SCHEDULE, *_SAVING)
+_LASTING = (*_SHAPE, "optimizer", *_RECIPE, *_SCHEDULE, *_SAVING)
 
 
 def lasting_settings(config: TrainConfig) -> dict[str, Any]:
@@ -60,6 +60,11 @@ def check_settings(record: Record, config: TrainConfig, inputs: Mapping[str, Any
         return differences(record.settings, {name: now[name] for name in names})
 
     _refuse_shape(changed(_SHAPE))
+    if changes := changed(("optimizer",)):
+        raise InputError(
+            f"cannot resume: {changes[0]}, and the stored moments do not fit. Restore that, or "
+            "give this run as --init to a new one"
+        )
     check_inputs(record, config, inputs, changed(_RECIPE))
     if changes := changed(_SCHEDULE):
         _log.warning("The optimizer follows a new schedule from here: %s.", "; ".join(changes))

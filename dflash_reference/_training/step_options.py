@@ -70,18 +70,19 @@ def _do_graphs_pay(drafter: DrafterConfig, slots: float, threads: int) -> bool:
 
 
 def _fp8(config: TrainConfig, hardware: "Hardware", drafter: DrafterConfig) -> str:
-    """Return the --fp8 that was given, or by default `head` where that can run and pays."""
-    if config.fp8 == "off":
+    """Return the --fp8 that was given, or by default the most that can run, where that pays."""
+    devices = hardware.drafter_devices
+    needs = {each: _fp8_needs(each, config, devices, drafter) for each in ("all", "head")}
+    if config.fp8:
+        if lack := needs.get(config.fp8):
+            raise InputError(f"--fp8 needs {lack}")
         return config.fp8
-    needs = _fp8_needs(config, hardware.drafter_devices, drafter)
-    if config.fp8 and needs:
-        raise InputError(f"--fp8 needs {needs}")
     pays = hardware.compile_layers and drafter.hidden_size >= _LEAST_FP8_WIDTH
-    return config.fp8 or ("head" if pays and not needs else "off")
+    return next((each for each, lack in needs.items() if pays and not lack), "off")
 
 
 def _fp8_needs(
-    config: TrainConfig, devices: list[torch.device], drafter: DrafterConfig
+    fp8: str, config: TrainConfig, devices: list[torch.device], drafter: DrafterConfig
 ) -> str | None:
     present = [each for each in devices if (each.index or 0) < torch.cuda.device_count()]
     has_cards = devices[0].type == "cuda" and all(map(has_fp8, present))  # dry runs name any
@@ -89,7 +90,7 @@ def _fp8_needs(
         return "bfloat16, and drafter GPUs of compute capability 8.9 or more"
     if config.vocabulary != "full":
         return "--vocabulary full"
-    for name in ("vocab_size", "hidden_size", *["intermediate_size"] * (config.fp8 == "all")):
+    for name in ("vocab_size", "hidden_size", *["intermediate_size"] * (fp8 == "all")):
         if (size := getattr(drafter, name)) % FP8_MULTIPLE:
             return f"a {name} that {FP8_MULTIPLE} divides, not {size}"
     return None

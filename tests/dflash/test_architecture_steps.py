@@ -19,14 +19,14 @@ from .test_step import VOCABULARY, Problem, Rerun, check_step
 from .tiny import fill_blocks
 
 
-def dflash_losses(drafter, logits, hidden, previous, wanted, soft):
+def dflash_losses(drafter, logits, hidden, previous, wanted):
     """Return each row's cross-entropy, which D-PACE reads, and its whole loss."""
     losses = -(wanted * logits.log_softmax(-1)).sum(-1)
     return losses, losses
 
 
-def dflash2_losses(drafter, logits, hidden, previous, wanted, soft):
-    base, _ = dflash_losses(drafter, logits, hidden, previous, wanted, soft)
+def dflash2_losses(drafter, logits, hidden, previous, wanted):
+    base, _ = dflash_losses(drafter, logits, hidden, previous, wanted)
     selector, (values, tokens) = drafter.candidate_selector, logits.topk(16)
     pairs = torch.einsum(
         "nr,nr,nkr->nk",
@@ -39,11 +39,11 @@ def dflash2_losses(drafter, logits, hidden, previous, wanted, soft):
     return base, base - (wanted * (values + pairs).log_softmax(-1)).sum(-1)
 
 
-def dspark_losses(drafter, logits, hidden, previous, wanted, soft):
+def dspark_losses(drafter, logits, hidden, previous, wanted):
     previous = drafter.markov_head.markov_w1.weight[previous]
     logits = logits + previous @ drafter.markov_head.markov_w2.weight.T
-    base, _ = dflash_losses(drafter, logits, hidden, previous, wanted, soft)
-    whole = 0.1 * base + 0.9 * (logits.softmax(-1) - wanted).abs().sum(-1) if soft else base
+    base, _ = dflash_losses(drafter, logits, hidden, previous, wanted)
+    whole = base
     if drafter.config.enable_confidence_head:
         confidence = drafter.confidence_head.proj(torch.cat([hidden, previous], 1))[:, 0]
         accepted = logits.detach().softmax(-1).minimum(wanted).sum(-1)
@@ -69,7 +69,7 @@ class Variant(Problem):
             wanted = torch.eye(VOCABULARY)[ids[at]]
             if self.soft:
                 wanted = frozen.logits(final[at - 1]).softmax(-1)
-            inputs = drafter, logits, hidden, ids[at - 1], wanted, self.soft
+            inputs = drafter, logits, hidden, ids[at - 1], wanted
             base, whole = (each.view(-1, 4) for each in LOSSES[config.architecture](*inputs))
             weights = torch.zeros(whole.shape)
             for block, anchor in enumerate(anchors.tolist()):

@@ -154,12 +154,15 @@ def test_the_estimate_counts_a_hybrids_keys_values_and_states(load):
     assert _row_bytes(target, 10, 100)[0] == size
 
 
-def test_sampling_in_parts_changes_no_token(monkeypatch):
-    logits = torch.randn(7, 50, generator=torch.Generator().manual_seed(0))
-    sample = functools.partial(Sampler(1.0, 0.9).sample_at, logits, [k / 7 for k in range(7)])
-    whole = sample()
-    monkeypatch.setattr(sampler, "_SAMPLED_AT_ONCE", 150)
-    assert sample().tolist() == whole.tolist()
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_sampling_in_parts_and_groups_inverts_the_whole_cdf(monkeypatch, top_k):
+    monkeypatch.setattr(sampler, "_SAMPLED_AT_ONCE", 30_000)
+    logits = 3 * torch.randn(101, 1000, generator=torch.Generator().manual_seed(0))
+    quantiles = torch.linspace(0, 1 - 1e-12, len(logits), dtype=torch.float64)
+    sums = Sampler(0.7, top_k=top_k).probs(logits).double().cumsum(1)
+    expected = (sums <= quantiles[:, None] * sums[:, -1:]).sum(1)
+    tokens = Sampler(0.7, top_k=top_k).sample_at(logits, quantiles.tolist())
+    assert tokens.tolist() == expected.tolist()
 
 
 @pytest.mark.gpu

@@ -61,7 +61,7 @@ def test_the_table_keeps_its_other_rows_when_a_job_fails(target_folder, data, tm
     rows, figures = rows_of(table), json.loads((logs / "figures.json").read_text())
     warm = rows["From the command to the first step, warm: seconds"]
     assert warm == [f"{figures['warm start: seconds']:.0f}"]
-    steps = [json.loads(line) for line in (logs / "run.jsonl").read_text().splitlines()]
-    assert rows["Acceptance length with the defaults"] == [f"{steps[-1]['acceptance_length']:.3f}"]
+    length = json.loads((logs / "run-eval.log").read_text().splitlines()[-1])["acceptance_length"]
+    assert rows["Acceptance length with the defaults"] == [f"{length:.3f}"]
     rates = [step["tokens_per_second"] for step in steps[-2:]]
     assert min(rates) <= figures["run: tokens/s"] <= max(rates)

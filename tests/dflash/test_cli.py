@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 import torch._inductor.config
 
 from dflash_reference import InputError, train
@@ -159,9 +160,11 @@ def test_the_demo_runs_on_its_own_prompts_in_a_new_folder(
     target_folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo_stages, "resolve_device", lambda _name: torch.device("cpu"))
     monkeypatch.setattr(demo_stages, "has_fast_bfloat16", lambda _device: False)
-    monkeypatch.setattr(demo_stages, "_PROMPT_COUNTS", {"float32": 4})
-    monkeypatch.setattr(demo_stages, "_EPOCHS", 2)
+    monkeypatch.setattr(demo_stages, "_PROMPTS", {"cpu": 4})
+    monkeypatch.setitem(demo_stages.CPU_RECIPE, "epochs", 2)
+    monkeypatch.setitem(demo_stages.CPU_RECIPE, "batch_size", 2)
     (tmp_path / "runs" / "demo").mkdir(parents=True)
     assert run(["demo", "--target", str(target_folder("qwen3"))]) == 0
     assert "identical          1.00" in capsys.readouterr().out

@@ -1,11 +1,13 @@
 """The demo's shortcuts give what the long way gives. `test_cli.py` runs the whole of it."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
 
 from dflash_reference import train
+from dflash_reference._commands import demo_stages
 from dflash_reference._commands.train import train_on
 from dflash_reference._data.chat import CUT_OFF
 from dflash_reference._data.rows import Conversation
@@ -14,6 +16,7 @@ from dflash_reference._decoding.answering import AnswerWithStates, write_answers
 from dflash_reference._decoding.generation import complete
 from dflash_reference._drafters.architectures import build_drafter
 from dflash_reference._drafters.masks import Blocks
+from dflash_reference._settings.fields import flag
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import HiddenStates, Target
 from dflash_reference._target.placement import Placement
@@ -21,8 +24,10 @@ from dflash_reference._target.taps import TapReader
 from dflash_reference._training.first_weights import first_weights
 from dflash_reference._training.sources import live_sources
 
+from ..harness import ROOT
+from .drafters import read_config
 from .runs import after_each_call, assert_same_result, plan_for
-from .tiny import write_rows
+from .tiny import read_metrics, write_rows
 
 TAPS = [0, 2]
 
@@ -102,3 +107,22 @@ def test_the_first_heads_look_back_their_distances(configure):
         *drafter.masked_blocks(block, target.embed_and_head.embedding), cache[0], None, attend
     )
     assert [anchor + 1 - key for key in favourites] == [1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_the_gpu_recipe_trains_on_several_answers_for_each_prompt(configure, monkeypatch, device):
+    command = " ".join(f"{flag(name)} {value}" for name, value in demo_stages.SAMPLING.items())
+    assert command in (ROOT / "recipes" / "smollm2-135m.toml").read_text()
+
+    monkeypatch.setitem(demo_stages.SAMPLING, "max_new_tokens", 6)
+    config = configure(
+        steps=None, sliding_window=None, target_devices=[device], drafter_devices=[device]
+    )
+    config.out.mkdir()
+    config = dataclasses.replace(config, data=config.out / "answers.jsonl")
+    prompts = [Conversation.of_prompt(f"Count to {number}") for number in range(3)]
+    drafter = train(demo_stages._answer_on_gpu(config, prompts))
+    assert len(config.data.read_text().splitlines()) == 3 * demo_stages.SAMPLING["answers"]
+    assert read_config(drafter)["architectures"] == ["Qwen3DSparkModel"]
+    first, *_, last = read_metrics(config.out)
+    assert last["loss"] < first["loss"]

@@ -1,10 +1,17 @@
-"""Warm-up, weight decay and the MLP's width."""
+"""Warm-up, weight decay, Muon, the first weights and the MLP's width."""
+
+import functools
+import json
+import math
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from dflash_reference import InputError, train
+from dflash_reference._commands.train import dry_run
+from dflash_reference._training import muon
 
 from .drafters import read_config
 from .runs import assert_same_result, resume, train_until
@@ -39,3 +46,54 @@ def test_a_resumed_run_keeps_all_three(configure):
     resume(config, **dict.fromkeys(settings))
     assert_same_result(config, unbroken)
     assert read_config(config.out / "drafter")["intermediate_size"] == 24
+
+
+def test_muon_takes_the_steps_of_torchs_own(monkeypatch):
+    monkeypatch.setattr(muon, "_MOST_STACKED", 2 * 24 * 16)
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    start = [draw(shape) for shape in [(24, 16), (16, 40), (24, 16), (24, 16)]]
+    ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
+    optimizers = [
+        muon.Muon(ours, weight_decay=0.1),
+        torch.optim.Muon(theirs, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = other.grad = draw(own.shape)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = 0.1
+            optimizer.step()
+    for first, own, other in zip(start, ours, theirs, strict=True):
+        assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's is in bfloat16
+
+
+def test_a_run_with_muon_resumes_exactly_and_keeps_its_optimizer(configure):
+    settings = {"optimizer": "muon", "architecture": "dspark", "drafter_devices": ["cpu"] * 2}
+    train(unbroken := configure(**settings))
+    config = train_until(configure(**settings), 2)
+    with pytest.raises(InputError, match="--optimizer changed from muon to adamw"):
+        resume(config, optimizer="adamw", accept_changes=True)
+    resume(config, optimizer=None)
+    assert_same_result(config, unbroken)
+
+    state = load_file(max(config.out.glob("checkpoints/*/state.safetensors")))
+    by_adamw = {key.partition("/")[2] for key in state if key.startswith("exp_avg_sq/")}
+    assert {"norm.weight", "markov_head.markov_w1.weight"} <= by_adamw
+    assert not {"fc.weight", "layers.0.mlp.up_proj.weight"} & by_adamw
+    assert dry_run(configure(**settings)).memory[torch.device("cpu")]["checkpoint"] == sum(
+        tensor.nbytes for tensor in state.values()
+    )
+
+
+def test_the_first_loss_is_near_chance_under_a_large_head(configure, tmp_path):
+    folder = shutil.copytree(configure().target, tmp_path / "large")
+    weights = load_file(folder / "model.safetensors")
+    head = weights["model.embed_tokens.weight"]
+    weights["lm_head.weight"] = 8 * torch.nn.functional.normalize(head.flip(0))
+    (folder / "config.json").write_text(
+        json.dumps(read_config(folder) | {"tie_word_embeddings": False})
+    )
+    save_file(weights, folder / "model.safetensors")
+    train(config := configure(target=folder, steps=1))
+    assert read_metrics(config.out)[0]["loss"] == pytest.approx(math.log(len(head)), abs=1.5)

@@ -12,6 +12,7 @@ from dflash_reference import InputError, StepMetrics, train
 from dflash_reference._concurrency import streams
 from dflash_reference._report.console import ProgressDisplay
 from dflash_reference._target.taps import TapReader
+from dflash_reference._training import step_options
 from dflash_reference._training.meter import Balance
 from dflash_reference._training.pipeline import Pipeline, load_targets
 from dflash_reference._training.replica import Replica
@@ -153,3 +154,14 @@ def test_a_thread_that_dies_while_the_profiler_waits_ends_the_run(configure, mon
 def test_gpu_options_are_refused_on_the_cpu(configure, setting):
     with pytest.raises(InputError, match="GPUs"):
         train(configure(**setting))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, "all"), ({"intermediate_size": 23}, "head"), ({"vocabulary": "seen"}, "off")],
+)
+def test_the_default_is_as_much_fp8_as_the_shapes_allow(configure, monkeypatch, settings, expected):
+    monkeypatch.setattr(step_options, "_LEAST_FP8_WIDTH", 0)
+    monkeypatch.setattr(step_options, "FP8_MULTIPLE", 2)
+    config = configure(drafter_devices=["cuda:20"], dtype="bfloat16", dry_run=True, **settings)
+    assert plan_for(config).fp8 == expected

@@ -10,10 +10,6 @@ from ..dflash.model import DFlashObjective
 from ..objective import Chunk, Loss
 from .model import DSparkDrafter
 
-# The paper's, given the target's distribution; the rest is cross-entropy. Hard labels get that
-# alone: for them the L1 distance is 2 - 2q, whose gradient vanishes where the drafter is wrong.
-_L1_SHARE = 0.9
-
 
 class DSparkObjective(DFlashObjective):
     def loss(
@@ -28,22 +24,21 @@ class DSparkObjective(DFlashObjective):
         frozen, transform, markov = cross_entropy.frozen, drafter.transform, drafter.markov_head
         previous, table = markov.markov_w1(chunk.previous), markov.markov_w2.weight
         rows = table if frozen.head_tokens is None else F.embedding(frozen.head_tokens, table)
-        labels, l1_share = self._labels(chunk, final), 0.0 if final is None else _L1_SHARE
-        parts = cross_entropy.parts(len(hidden))
+        labels, parts = self._labels(chunk, final), cross_entropy.parts(len(hidden))
 
         def score(at: slice) -> tuple[Tensor, ...]:
             logits = transform.after_head(cross_entropy.logits(hidden[at]))
             slope = transform.slope(logits)
             logits.addmm_(previous[at], rows.T)
             wanted = labels[at] if final is None else frozen.target_logits(labels[at])
-            entropy, distance, by_logit = cross_entropy.overlap(l1_share, logits, wanted)
+            entropy, overlap, by_logit = cross_entropy.overlap(logits, wanted)
             by_hidden = (by_logit if slope is None else by_logit * slope) @ frozen.head
-            return by_logit, entropy, distance, by_hidden, by_logit @ rows
+            return by_logit, entropy, overlap, by_hidden, by_logit @ rows
 
         with torch.no_grad():
             # The table's gradient needs the final weights, so all of `by_logits` must be kept.
             by_logits, *others = zip(*map(score, parts), strict=True)
-            entropy, distance, by_hidden, by_previous = map(torch.cat, others)
+            entropy, overlap, by_hidden, by_previous = map(torch.cat, others)
             by_hidden *= chunk.weights[:, None]
             weights, weight = self._finish_weights(chunk, entropy, by_hidden)
             by_previous *= weights[:, None]
@@ -52,11 +47,10 @@ class DSparkObjective(DFlashObjective):
             for at, by_logit in zip(parts[1:], by_logits[1:], strict=True):
                 by_rows.addmm_(by_logit.T, weighted[at])
 
-        total = entropy.lerp(distance, l1_share) @ weights
+        total = entropy @ weights
         outputs, gradients = [hidden, previous, rows], [by_hidden, by_previous, by_rows]
         if drafter.confidence_head is not None:
             confidence = drafter.confidence_head(hidden, previous).float()
-            overlap = 1 - distance / 2  # the chance that a sampled draft is accepted
             own = F.binary_cross_entropy_with_logits(confidence, overlap, weights, reduction="sum")
             total = total + own.detach()
             outputs, gradients = [*outputs, own], [*gradients, torch.ones_like(own)]
