@@ -11,10 +11,15 @@ from .._drafters.config import SLIDING, DrafterConfig
 from .engines import MERGE_FIRST, verdicts
 from .format import MERGED_TARGET, Export, Format
 from .history import History
-from .support import VERSIONS, YES
+from .support import LLAMA_CPP, VERSIONS, YES
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+", re.ASCII)
 _LOCAL_TARGET = "/path/to/target"
+_KINDS = {"dflash": "DFlash", "dflash2": "DFlash 2", "dspark": "DSpark"}
+_LLAMA_CPP_NEEDS = (
+    "Put llama.cpp's source folder in the place of `/path/to/llama.cpp`. Its converter reads no "
+    "hub names, and needs `pip install sentencepiece` beside torch and transformers."
+)
 
 
 def model_card(format: Format, export: Export) -> str:
@@ -26,7 +31,7 @@ def model_card(format: Format, export: Export) -> str:
         header.append(f"base_model: {json.dumps(target)}")
     parts = [
         "\n".join(["---", *header, "---"]),
-        "# DFlash drafter",
+        f"# {_KINDS.get(config.architecture, config.architecture)} drafter",
         f"A drafter for speculative decoding, in the `{format.name}` format. It guesses "
         f"{config.draft_count} tokens in one pass, and this target verifies them:",
         _code("text", target),
@@ -90,6 +95,8 @@ def _readers(format: Format, export: Export) -> Iterator[str]:
         if not verdict.can_serve:
             yield f"Support in {VERSIONS[reader]}: {verdict}."
         if verdict.can_serve is not False:
+            if reader == LLAMA_CPP:
+                yield _LLAMA_CPP_NEEDS
             yield _code(*snippet)
 
 

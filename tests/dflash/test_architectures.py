@@ -194,10 +194,15 @@ def test_a_format_refuses_what_it_lacks(target_folder, tmp_path, changes, format
 @pytest.mark.parametrize(
     ("changes", "parts"),
     [
-        ({"architecture": "dflash2"}, ['"method": "dflash"', "draft-dflash2 --spec-draft-n-max 3"]),
+        ({}, ["# DFlash drafter", "draft-dflash --spec-draft-n-max 3"]),
+        (
+            {"architecture": "dflash2", "own": {"selector_top_k": 5}},
+            ["# DFlash 2 drafter", '"method": "dflash"', "draft-dflash2 --spec-draft-n-max 3"],
+        ),
         (
             {"architecture": "dspark"},
             [
+                "# DSpark drafter",
                 "guesses 4 tokens",
                 '"method": "dspark", "model": ".", "num_speculative_tokens": 4',
                 "DSPARK --speculative-draft-model-path . --speculative-num-draft-tokens 5",
