@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from .._drafters.config import DrafterConfig
+from .config_keys import own_keys
 from .support import ENGINES, LLAMA_CPP, SGLANG, SUPPORT, UNKNOWN, VERSIONS, VLLM, Z_LAB, Verdict
 
 if TYPE_CHECKING:
@@ -15,6 +16,13 @@ MERGE_FIRST = (
     "The target is a PEFT adapter, so engines serve it with this drafter only after you merge it "
     "into its base (peft's merge_and_unload) and save that with the tokenizer."
 )
+# What llama.cpp computes a drafter's YaRN with, whatever its config says.
+_LLAMA_CPP_YARN = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    **dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"]),
+}
 
 
 def verdicts(drafter: DrafterConfig, target: "TargetInfo | None") -> dict[str, Verdict]:
@@ -54,7 +62,21 @@ def _misread_by(engine: str, drafter: DrafterConfig) -> str | None:
 def _misread_by_llama_cpp(drafter: DrafterConfig) -> str | None:
     if set(drafter.causal_layers) != {bool(drafter.is_causal)}:
         return "it has one causal flag for all layers, so it would miscompute this drafter's mask"
+    if (drafter.used_window or drafter.block_size) < drafter.block_size:
+        return "it hides a block's own slots behind a window that is narrower than the block"
     rope = dict(drafter.rope_scaling)
-    if rope.get("rope_type") == "llama3" or rope.keys() & {"mscale", "mscale_all_dim"}:
-        return "its converter drops settings of this drafter's RoPE scaling"
+    is_tuned = any(rope.get(name, fixed) != fixed for name, fixed in _LLAMA_CPP_YARN.items())
+    if is_tuned or rope.get("rope_type") == "llama3":
+        return "it ignores settings of this drafter's RoPE scaling"
+    if drafter.attention_bias:
+        return "it loads no drafter with attention biases"
+    own = own_keys(drafter)
+    top_k = own.get("selector_top_k", 0)
+    if drafter.hidden_size < (needed := top_k * (top_k + 1)):
+        return f"it needs a hidden size of {needed} for the selector's {top_k} candidates"
+    if drafter.architecture == "dspark":
+        if drafter.scales.keys() & {"output_multiplier", "final_logit_softcapping"}:
+            return "it neither scales nor caps DSpark's logits before it adds their bias"
+        if own["enable_confidence_head"] and not own["confidence_head_with_markov"]:
+            return "it loads no confidence head that leaves out the previous token"
     return None

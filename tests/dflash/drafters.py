@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from dflash_reference._drafters.config import FULL
+from dflash_reference._drafters.config import FULL, SLIDING
 from dflash_reference._formats.saving import save_drafter
 
 from .tiny import make_drafter
@@ -33,6 +33,38 @@ SCALED = {
     "input_embedding_scale": 3.0,
     "output_multiplier": 0.6,
     "final_logit_softcapping": 2.0,
+}
+
+_BOTH_WAYS = {"is_causal": False}
+_DFLASH2 = {**_BOTH_WAYS, "architecture": "dflash2", "own": {"selector_top_k": 5}}
+_DSPARK = {**_BOTH_WAYS, "architecture": "dspark"}
+_LOGITS = {"output_multiplier": 0.6, "final_logit_softcapping": 2.0}
+# test_engines.py checks our verdicts on these, and test_llama_cpp.py what llama.cpp does with them.
+LLAMA_CPP_READS = {
+    "dflash": _BOTH_WAYS,
+    "dflash2": _DFLASH2,
+    "dspark": _DSPARK,
+    "dspark-upgraded": {**_DSPARK, "own": {"sample_from_anchor": False}},
+    "causal": {"is_causal": True},
+    "yarn": {**ALL_FULL, **scaling("yarn", **_STRETCH, beta_fast=32, beta_slow=1, truncate=True)},
+    "linear-scaled": {**ALL_FULL, **ROPES["linear"], **_LOGITS, "input_embedding_scale": 3.0},
+    "dflash2-scaled": {**_DFLASH2, **_LOGITS, "block_size": 16, "sliding_window": 16},
+}
+LLAMA_CPP_MISREADS = {  # each name starts with words of our reason
+    "causal flag-mixed": {},
+    "causal flag-unwritten": {"layer_types": (SLIDING,)},
+    "narrower": {**_BOTH_WAYS, "block_size": 7},
+    "RoPE-llama3": {**ALL_FULL, **ROPES["llama3"]},
+    "RoPE-mscale": {**ALL_FULL, **ROPES["yarn-mscale"]},
+    "RoPE-fast": {**ALL_FULL, **scaling("yarn", **_STRETCH, beta_fast=4.0)},
+    "RoPE-slow": {**ALL_FULL, **scaling("yarn", **_STRETCH, beta_slow=8.0)},
+    "RoPE-untruncated": {**ALL_FULL, **scaling("yarn", **_STRETCH, truncate=False)},
+    "RoPE-factor": {**ALL_FULL, **scaling("yarn", **_STRETCH, attention_factor=1.3)},
+    "biases": {**ALL_FULL, "attention_bias": True},
+    "hidden size": {**_DFLASH2, "own": {"selector_top_k": 6}},
+    "logits-scaled": {**_DSPARK, "output_multiplier": 0.6},
+    "logits-capped": {**_DSPARK, "final_logit_softcapping": 2.0},
+    "confidence head": {**_DSPARK, "own": {"confidence_head_with_markov": False}},
 }
 
 

@@ -9,12 +9,11 @@ import torch
 import transformers
 
 from dflash_reference import train
-from dflash_reference._drafters.config import SLIDING
 from dflash_reference._formats.engines import log_engines, verdicts
 from dflash_reference._formats.saving import save_drafter
-from dflash_reference._formats.support import ENGINES, LLAMA_CPP, SUPPORT
+from dflash_reference._formats.support import ENGINES, LLAMA_CPP, SGLANG, SUPPORT, VLLM
 
-from .drafters import ALL_FULL, ROPES, read_config
+from .drafters import LLAMA_CPP_MISREADS, LLAMA_CPP_READS, read_config
 from .tiny import make_drafter
 
 PROGRAMS = "vllm serve", "sglang.launch_server", "dflash generate", "llama-server"
@@ -70,23 +69,17 @@ def test_an_adapter_is_merged_first(announce):
     assert "/models/target" not in card
 
 
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        (ALL_FULL, None),
-        ({"is_causal": False}, None),
-        ({"is_causal": True}, None),
-        ({**ALL_FULL, **ROPES["yarn"]}, None),
-        ({}, "one causal flag"),
-        ({"layer_types": (SLIDING,)}, "one causal flag"),  # which is off unless it is written
-        ({**ALL_FULL, **ROPES["llama3"]}, "RoPE"),
-        ({**ALL_FULL, **ROPES["yarn-mscale"]}, "RoPE"),
-    ],
-)
-def test_llama_cpp_gets_no_drafter_that_it_would_miscompute(changes, reason):
-    found = verdicts(make_drafter(**changes).config, target_of("LlamaForCausalLM"))
-    assert [found[engine].can_serve for engine in ENGINES] == [True, True, True, not reason]
-    assert (reason or "") in found[LLAMA_CPP].reason
+@pytest.mark.parametrize("name", LLAMA_CPP_READS)
+def test_llama_cpp_gets_the_drafters_that_it_computes_rightly(name):
+    config = make_drafter(**LLAMA_CPP_READS[name]).config
+    assert verdicts(config, target_of("LlamaForCausalLM"))[LLAMA_CPP].can_serve
+
+
+@pytest.mark.parametrize("name", LLAMA_CPP_MISREADS)
+def test_llama_cpp_gets_no_drafter_that_it_would_miscompute(name):
+    found = verdicts(make_drafter(**LLAMA_CPP_MISREADS[name]).config, target_of("LlamaForCausalLM"))
+    assert [found[engine].can_serve for engine in (VLLM, SGLANG, LLAMA_CPP)] == [True, True, False]
+    assert name.partition("-")[0] in found[LLAMA_CPP].reason
 
 
 def test_the_table_has_a_verdict_for_each_engine_and_transformers_names():
