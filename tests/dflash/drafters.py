@@ -39,12 +39,14 @@ _BOTH_WAYS = {"is_causal": False}
 _DFLASH2 = {**_BOTH_WAYS, "architecture": "dflash2", "own": {"selector_top_k": 5}}
 _DSPARK = {**_BOTH_WAYS, "architecture": "dspark"}
 _LOGITS = {"output_multiplier": 0.6, "final_logit_softcapping": 2.0}
+_ONE_LONG_LAYER = {"layer_types": (SLIDING,), "block_size": 16, "sliding_window": 16}
 # test_engines.py checks our verdicts on these, and test_llama_cpp.py what llama.cpp does with them.
 LLAMA_CPP_READS = {
     "dflash": _BOTH_WAYS,
     "dflash2": _DFLASH2,
     "dspark": _DSPARK,
     "dspark-upgraded": {**_DSPARK, "own": {"sample_from_anchor": False}},
+    "dspark-long": {**_DSPARK, **_ONE_LONG_LAYER},
     "causal": {"is_causal": True},
     "yarn": {**ALL_FULL, **scaling("yarn", **_STRETCH, beta_fast=32, beta_slow=1, truncate=True)},
     "linear-scaled": {**ALL_FULL, **ROPES["linear"], **_LOGITS, "input_embedding_scale": 3.0},
