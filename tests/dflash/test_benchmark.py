@@ -63,5 +63,6 @@ def test_the_table_keeps_its_other_rows_when_a_job_fails(target_folder, data, tm
     assert warm == [f"{figures['warm start: seconds']:.0f}"]
     length = json.loads((logs / "run-eval.log").read_text().splitlines()[-1])["acceptance_length"]
     assert rows["Acceptance length with the defaults"] == [f"{length:.3f}"]
+    steps = [json.loads(line) for line in (logs / "run.jsonl").read_text().splitlines()]
     rates = [step["tokens_per_second"] for step in steps[-2:]]
     assert min(rates) <= figures["run: tokens/s"] <= max(rates)
