@@ -17,6 +17,7 @@ from .static_layers import replace_layers
 
 # Accepted tokens that may ride along with each block. On a GPU, more rows cost next to nothing.
 _MAX_PENDING = {"cpu": 8, "cuda": 48}
+_REPLAYED_PROMPT = 256  # tokens. Launching a shorter prompt's kernels takes longer than they run.
 
 
 class TargetRunner(Protocol):
@@ -130,12 +131,21 @@ class StaticRunner:
         self._cache_layers = {module.layer_idx: index for index, module in enumerate(attention)}
         shape = len(attention), target.info.config.num_key_value_heads, attention[0].head_dim
         self._cache = StaticKVCache(*shape, target.embed_and_head.embedding, use_graphs=on_gpu)
+        has_experts = any(hasattr(layer.mlp, "experts") for layer in target.layers)
+        self._replays_prompts = not (self._recurrent or has_experts)  # which only blocks fit
         self._length = 0
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:
-        self._length, ids = len(prompt), torch.tensor(prompt, device=self._target.device)
-        self._cache.reserve(len(prompt))
-        return self._forward(ids, 0, with_taps=with_taps, is_prompt=True)
+        self._length, count = 0, len(prompt)
+        ids = torch.tensor(prompt, device=self._target.device)
+        if self._replays_prompts and count <= _REPLAYED_PROMPT:
+            logits, taps = self._run("prompt", ids, _REPLAYED_PROMPT, with_taps=True)
+            result = Pass(logits[count - 1 : count], taps[:count])
+        else:
+            self._cache.reserve(count)
+            result = self._forward(ids, 0, with_taps=with_taps, is_prompt=True)
+        self._length = count
+        return result
 
     def step(self, token: Tensor) -> Tensor:
         logits = self._run("plain", token, 1, with_taps=False).logits

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dflash_reference._decoding import kv_cache
+from dflash_reference._decoding import kv_cache, target_runner
 from dflash_reference._decoding.static_layers import can_replay
 from dflash_reference._decoding.target_runner import StaticRunner
 from dflash_reference._target.info import TargetInfo
@@ -84,6 +84,7 @@ class Capturable(TorchDispatchMode):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_taps_are_exact_after_any_rollback(tmp_path, family, device, monkeypatch):
     monkeypatch.setattr(kv_cache, "_LEAST_CAPACITY", 8)
+    monkeypatch.setattr(target_runner, "_REPLAYED_PROMPT", 6)  # between the two prompts' lengths
     target, text = make_target(tmp_path, family, FAMILIES[family]), torch.randint(256, (24,))
     logits, taps = target.logits(text), target.hidden_states(text, TAPS)[0]
     if device != "cpu":
