@@ -35,9 +35,9 @@ from dflash_reference._target.model import Target
 from dflash_reference._target.placement import Placement
 from dflash_reference._training.drafter_shape import drafter_config
 
-_PARTS = ("losses", "weights", "specforge")
+_PARTS = ("losses", "specforge")
 _TUNING_PROMPTS = 32
-_PLAIN = Recipe(vocabulary="full", looks_back=False)  # what SpecForge's step can do
+_PLAIN = Recipe(vocabulary="full")  # what SpecForge's step can do
 _CHOICES = {"learning_rate": (3e-4, 3e-3), "anchors": (12,), "position_weights": ("dpace",)}
 
 Learner = Callable[[Recipe, int], Learned]
@@ -118,13 +118,12 @@ def main() -> None:
     taps = demo_stages.late_taps(target.info.config.num_hidden_layers)
     answered = answer(arguments.train, arguments.prompts + _TUNING_PROMPTS, taps)
     examples = [each for each in answered[:-_TUNING_PROMPTS] if len(each.answer) > 1]
-    config = TrainConfig(
-        target=arguments.target, data=arguments.train, out=".", taps=taps, **demo_stages.SHAPE
-    )
+    sizes = {"layers": 1, "block_size": 5, "intermediate_size": target.info.config.hidden_size}
+    config = TrainConfig(target=arguments.target, data=arguments.train, out=".", taps=taps, **sizes)
     samples = TokenStore(
         (each.sample for each in examples), Counts(), target.info.config.vocab_size, None
     )
-    shape = demo_stages.narrowed(drafter_config(config, RECIPES["cpu"], target.info, samples))
+    shape = drafter_config(config, RECIPES["cpu"], target.info, samples)
     course = Course(target, shape, examples, arguments.seconds)
     test = answer(arguments.test, None, taps)
     comparison = Comparison(course, answered[-_TUNING_PROMPTS:], test, arguments.seeds)
@@ -135,8 +134,6 @@ def main() -> None:
     if "losses" in arguments.only:
         for labels, weights in itertools.product(("data", "target"), ("decay", "dpace")):
             comparison.print_row("Ours", course.ours, Recipe(labels, weights))
-    if "weights" in arguments.only:
-        comparison.print_row("Ours", course.ours, Recipe("target", "dpace", looks_back=False))
     if "specforge" in arguments.only and arguments.specforge:
         specforge = functools.partial(course.specforge, arguments.specforge)
         tuned = comparison.tune(specforge, _PLAIN)

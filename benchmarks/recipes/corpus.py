@@ -65,11 +65,13 @@ def acceptance_length(drafter: Drafter, frozen: EmbedAndHead, examples: list[Exa
         anchors = len(example.prompt) + torch.arange(len(tokens))
         blocks = Blocks(anchors, torch.zeros_like(anchors), tokens)
         hidden = drafter(drafter.document_context(example.taps), blocks, frozen.embedding)
-        filled.append(hidden.view(len(tokens), size, -1)[:, 1:])
+        filled.append(hidden.view(len(tokens), size, -1))
     done, passes = [1] * len(examples), 0
     while left := [row for row, each in enumerate(examples) if done[row] < len(each.answer)]:
         hidden = torch.cat([filled[row][done[row] - 1] for row in left])
-        for row, drafts in zip(left, frozen.logits(hidden).argmax(-1).split(size - 1), strict=True):
+        anchors = torch.tensor([examples[row].answer[done[row] - 1] for row in left])
+        proposed = drafter.propose(hidden, anchors, frozen).tokens.view(len(left), -1)
+        for row, drafts in zip(left, proposed, strict=True):
             pairs = zip(drafts.tolist(), examples[row].answer[done[row] :], strict=False)
             done[row] += [*(draft == token for draft, token in pairs), False].index(False) + 1
         passes += len(left)

@@ -20,7 +20,6 @@ from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
 from dflash_reference._drafters.dflash.model import DFlashObjective
 from dflash_reference._drafters.position_weights import position_weights
 from dflash_reference._target.model import HiddenStates, Target
-from dflash_reference._training.first_weights import first_weights
 from dflash_reference._training.optimizer import ShardedOptimizer, learning_rate_at
 from dflash_reference._training.packing import Document, Packer, ShapeBuckets
 from dflash_reference._training.replica import Replica, StepFunctions
@@ -33,7 +32,6 @@ class Recipe:
     labels: str = "data"
     position_weights: str = "decay"
     vocabulary: str = "seen"
-    looks_back: bool = True  # the demo's first weights, in place of random ones
     learning_rate: float = 1e-3
     anchors: int = 32
 
@@ -70,9 +68,7 @@ class Course:
                 frozen.with_head_rows(torch.tensor(seen)),
                 seen.searchsorted(head_rows),
             )
-        weights = initial_weights(shape, seed)
-        if recipe.looks_back:
-            weights = first_weights(shape, seed, self.target, (e.sample for e in self.examples))
+        weights = initial_weights(shape, seed)  # as SpecForge's: the final norm starts at 1
         longest = max(len(each.taps) for each in self.examples)
         buckets = ShapeBuckets.up_to(longest, recipe.anchors, shape.block_size, static=False)
         functions = StepFunctions(compiled=False, on_gpu=False)

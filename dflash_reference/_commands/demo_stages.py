@@ -19,7 +19,8 @@ from .._data.messages import Message
 from .._data.rows import Conversation
 from .._data.sources import Source
 from .._decoding.answering import AnswerWithStates, write_answers
-from .._drafters.config import DrafterConfig
+from .._drafters.architectures import new_weights
+from .._drafters.dflash2.config import DFlash2Config
 from .._formats.saving import save_drafter
 from .._report.console import ProgressDisplay
 from .._settings.config_file import read_config_file
@@ -28,9 +29,9 @@ from .._settings.training import TrainConfig
 from .._target.info import TargetInfo
 from .._target.model import Target
 from .._target.placement import Placement
-from .._training.first_weights import first_weights
+from .._training.drafter_shape import drafter_config
 from .._training.folder import RunFolder
-from .._training.plan import choose_hardware, make_plan
+from .._training.plan import choose_hardware
 from .._training.sources import live_sources
 from .._training.tokens import tokenize_to_store
 from .evaluate import evaluate
@@ -43,21 +44,25 @@ GPU_RECIPE = Path(__file__).with_name("demo_recipe.toml")
 SAMPLING: dict[str, Any] = {"answers": 8, "temperature": 0.6, "max_new_tokens": 160}
 _ANSWER_TOKENS = 64  # on the CPU
 CPU_RECIPE: dict[str, Any] = {
+    "architecture": "dflash2",
     "layers": 1,
-    "block_size": 5,
+    "block_size": 6,
+    "chunk_slots": 6 * _ANSWER_TOKENS,
     "anchors": _ANSWER_TOKENS,
     "position_weights": "dpace",
     "labels": "target",
     "vocabulary": "seen",
-    "batch_size": 2,
-    "learning_rate": 1e-3,
-    "epochs": 3,
+    "optimizer": "muon",
+    "batch_size": 10,
+    "learning_rate": 8e-3,
+    "epochs": 2,
     "keep_gib": 4.0,
 }
+_SELECTOR_RANK = 32
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
 # Fixed amounts of work, not a time limit, so that the result depends on the seed alone.
-_PROMPTS, _HELD_OUT = {"cpu": 448, "cuda": 3000}, {"cpu": 4, "cuda": 32}
+_PROMPTS, _HELD_OUT = {"cpu": 960, "cuda": 3000}, {"cpu": 4, "cuda": 16}
 
 
 def run_demo(
@@ -136,7 +141,10 @@ def _answer_on_cpu(
     messages = ([_message(info, answer)] for answer in answers)
     _write_rows(Path(str(config.data)), zip(conversations, messages, strict=True))
     threads = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2}
-    config = replace(config, **CPU_RECIPE | threads, dtype=dtype, taps=taps)
+    width = info.config.hidden_size  # on this little data, more steps are worth more than width
+    config = replace(
+        config, **CPU_RECIPE | threads, dtype=dtype, taps=taps, intermediate_size=width
+    )
     _save_untrained(config, target, untrained := Path(config.out, "untrained"))
     return replace(config, init=untrained), answers
 
@@ -162,11 +170,6 @@ def late_taps(depth: int) -> tuple[int, ...]:
     return tuple(sorted({max(min(round(share * depth), depth - 2), 0) for share in _TAP_DEPTHS}))
 
 
-def narrowed(shape: DrafterConfig) -> DrafterConfig:
-    """Narrow the MLP: on this little data, more steps are worth more than width."""
-    return replace(shape, intermediate_size=min(shape.intermediate_size, shape.hidden_size))
-
-
 def _message(info: TargetInfo, answer: AnswerWithStates) -> Message:
     ids = answer.ids if answer.is_cut else answer.ids[:-1]
     text = info.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -174,11 +177,13 @@ def _message(info: TargetInfo, answer: AnswerWithStates) -> Message:
 
 
 def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
+    """Save the first weights, with narrow tables: at full rank, they would fill a CPU's step."""
     hardware = choose_hardware(config, target.info)
     samples = tokenize_to_store(Source(config.data), target.info, hardware.max_length)
-    plan = make_plan(config, target.info, hardware, samples)
-    shape = narrowed(plan.drafter)
-    weights = first_weights(shape, config.seed, target, plan.samples)
+    shape = drafter_config(config, hardware.recipe, target.info, samples)
+    assert isinstance(shape, DFlash2Config)
+    shape = replace(shape, selector_rank=_SELECTOR_RANK)
+    weights = new_weights(shape, config.seed, target.embed_and_head.head)
     save_drafter(folder, shape, weights, target.info, torch.float32)
 
 

@@ -14,19 +14,16 @@ from dflash_reference._data.rows import Conversation
 from dflash_reference._decoding import continuous_batcher
 from dflash_reference._decoding.answering import AnswerWithStates, write_answers
 from dflash_reference._decoding.generation import complete
-from dflash_reference._drafters.architectures import build_drafter
-from dflash_reference._drafters.masks import Blocks
 from dflash_reference._settings.fields import flag
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import HiddenStates, Target
 from dflash_reference._target.placement import Placement
 from dflash_reference._target.taps import TapReader
-from dflash_reference._training.first_weights import first_weights
 from dflash_reference._training.sources import live_sources
 
 from ..harness import ROOT
 from .drafters import read_config
-from .runs import after_each_call, assert_same_result, plan_for
+from .runs import after_each_call, assert_same_result
 from .tiny import read_metrics, write_rows
 
 TAPS = [0, 2]
@@ -85,28 +82,6 @@ def test_known_states_spare_the_target_and_change_nothing(
     train_on(functools.partial(live_sources, known=known), spared, None)
     assert computed == {len(known[2].prompt) + len("fore")}
     assert_same_result(spared, plain, exactly=False)
-
-
-def test_the_first_heads_look_back_their_distances(configure):
-    plan = plan_for(configure(layers=1))
-    target, config, sample = load(plan.config.target), plan.drafter, plan.samples[0]
-    target.embed_and_head.embedding.add_(
-        1
-    )  # a trained model's states share a direction, and these do not
-    drafter = build_drafter(config, first_weights(config, 0, target, [sample]))
-    ids, anchor, favourites = torch.tensor(sample.ids).long(), 20, []
-
-    def attend(query, key, _value, _mask):
-        scores = query[0] @ key[0].repeat_interleave(2, 0).mT
-        favourites.extend(scores[:, 1].argmax(-1).tolist())
-        return query
-
-    cache = drafter.document_context(target.hidden_states(ids[:anchor], config.target_layer_ids)[0])
-    block = Blocks(*torch.tensor([[anchor], [0], [ids[anchor]]]))
-    drafter.layers[0](
-        *drafter.masked_blocks(block, target.embed_and_head.embedding), cache[0], None, attend
-    )
-    assert [anchor + 1 - key for key in favourites] == [1, 2, 3, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -31,7 +31,7 @@ def run(target_folder, tmp_path, monkeypatch, capsys):
 def test_every_recipe_of_ours_gets_a_row(run):
     lines = run("--prompts", 1, "--seconds", 0.01, "--seeds", 1).splitlines()
     rows = [line.split(" | ") for line in lines if line.startswith("| Ours")]
-    assert len({tuple(row[1:5]) for row in rows}) == 5
+    assert len({tuple(row[1:5]) for row in rows}) == 4
     assert all(int(row[-3]) >= 1 and 1 <= float(row[-2]) <= 5 for row in rows)
     assert "SpecForge is left out" in lines[-1]
 
