@@ -18,7 +18,8 @@ _V1_KEYS = {
 
 
 def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade `checkpoint.json`. Keys that version 1 could omit get the value that it implied."""
+    """Upgrade `checkpoint.json`. Keys that a version could omit get the value that it implied."""
+    document = document | {"settings": {"optimizer": "adamw", **document["settings"]}}
     if document["format_version"] > 1:
         return document
     inputs: dict[str, Any] = {"init": None, **_renamed(document["inputs"])}
@@ -26,7 +27,6 @@ def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     inputs["data"] = {"rows": int(rows), "samples": int(samples), "digest": digest}
     settings: dict[str, Any] = {
         "architecture": "dflash",
-        "optimizer": "adamw",
         "position_weights": "decay",
         "save_every": None,
         "keep_checkpoints": None,

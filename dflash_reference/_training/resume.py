@@ -75,7 +75,7 @@ def report_other_changes(stored: Path, config: TrainConfig) -> None:
     with contextlib.suppress(InputError):
         defaults = TrainConfig(target=config.target, data=config.data, out=config.out)
         then, now = stored_settings(defaults) | read_config_file(stored), stored_settings(config)
-        names = (then.keys() | now.keys()) - {*_SHAPE, *_RECIPE, *_SCHEDULE}
+        names = (then.keys() | now.keys()) - {*_SHAPE, "optimizer", *_RECIPE, *_SCHEDULE}
         then, now = ({name: each.get(name) for name in sorted(names)} for each in (then, now))
         if changes := differences(then, now, flag):
             _log.warning("Since the last start, %s.", "; ".join(changes))

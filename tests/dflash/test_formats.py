@@ -44,6 +44,20 @@ def test_a_version_1_checkpoint_resumes(configure, caplog):
         resume(config)
 
 
+def test_a_run_from_before_the_choice_of_optimizer_resumes_with_adamw(configure, caplog):
+    config = train_until(configure(), 2)
+    path = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    document = json.loads(path.read_text())
+    del document["settings"]["optimizer"]
+    path.write_text(json.dumps(document))
+    stored = config.out / "resolved-config.toml"
+    stored.write_text(stored.read_text().replace('optimizer = "adamw"', ""))
+    with pytest.raises(InputError, match="--optimizer changed from adamw to muon"):
+        resume(config, optimizer="muon")
+    assert resume(config) == [3, 4, 5, 6]
+    assert "--optimizer" not in caplog.text
+
+
 def test_a_run_writes_every_field_of_version_1(configure):
     config = configure("qwen3_5", steps=1)
     document = json.loads((train(config) / "config.json").read_text())
