@@ -43,7 +43,7 @@ def export(config: ExportConfig) -> Path:
     parent = next(each for each in folder.absolute().parents if os.path.lexists(each))
     if not (os.path.isdir(parent) and os.access(parent, os.W_OK | os.X_OK)):
         raise InputError(f"cannot write to --out {folder}: {parent} is not a writable folder")
-    scores = read_evaluation(config.evaluation) if config.evaluation else ()
+    scores = read_evaluation(config.evaluation, config.drafter) if config.evaluation else ()
 
     from .._formats.saving import convert
 

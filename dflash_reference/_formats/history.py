@@ -1,12 +1,16 @@
 """How a drafter was trained, and what it scored. It travels with the weights, and has no path."""
 
 import json
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .._base.errors import InputError, one_line
+from .._data.files import format_of
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,37 @@ class History:
         return cls(step, samples, is_warm_start, settings, tuple(map(Score.parse, scores)))
 
 
-def read_evaluation(path: str | Path) -> tuple[Score, ...]:
-    """Read what `eval --json` printed: the whole, and then each group."""
+def read_evaluation(path: str | Path, drafter: str | Path) -> tuple[Score, ...]:
+    """Read the drafter's scores from what `eval --json` printed: the whole, and then each group."""
     try:
-        whole = json.loads(Path(os.path.expanduser(path)).read_bytes())
-        parts = [("all prompts", whole), *whole["groups"].items()]
-        return tuple(
-            Score.parse({**part, "data": Path(name).name if os.path.isabs(name) else name})
-            for name, part in parts
-        )
+        first = json.loads(Path(os.path.expanduser(path)).read_bytes())
+        scores = {each["drafter"]: _scores(each) for each in (first, *first["compared"])}
+        own = [name for name in scores if _resolved(name) == _resolved(drafter)]
     except OSError as error:
         raise InputError(f"cannot read --evaluation {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"--evaluation {path} is not what eval --json prints ({one_line(error)})"
         ) from None
+    if own:
+        return scores[own[0]]
+    if len(scores) > 1:
+        names = ", ".join(scores)
+        raise InputError(f"--evaluation {path} compares {names}: give one of those as --drafter")
+    _log.warning("The card gets the figures of %s, as if that were %s.", first["drafter"], drafter)
+    return scores[first["drafter"]]
+
+
+def _scores(result: dict[str, Any]) -> tuple[Score, ...]:
+    parts = [("all prompts", result), *result["groups"].items()]
+    return tuple(Score.parse({**part, "data": _without_folders(name)}) for name, part in parts)
+
+
+def _without_folders(group: str) -> str:
+    """Cut a path to its last part. A category or a hub name keeps its slashes."""
+    is_path = os.path.isabs(group) or group.startswith((".", "~")) or format_of(Path(group))
+    return Path(group).name if is_path else group
+
+
+def _resolved(drafter: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(drafter))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import tomllib
 
@@ -156,3 +157,34 @@ def test_export_puts_an_evaluation_in_the_card(configure, data, tmp_path):
     assert ["  data.jsonl (n = 2;" in line for line in groups] == [True, True]
     with pytest.raises(InputError, match="not what eval --json prints"):
         export(drafter, tmp_path / "c", evaluation=data)
+
+
+def test_a_comparison_gives_each_drafter_its_own_figures(configure, data, tmp_path, caplog):
+    first, second, other = (train(configure(steps=0, block_size=size)) for size in (4, 3, 2))
+    options, file = {"limit": 1, "max_new_tokens": 2, "baseline": False}, tmp_path / "eval.json"
+    result = evaluate(first, data, compare=os.path.relpath(second), **options)
+    file.write_text(json.dumps(dataclasses.asdict(result)))
+    for drafter, size in ((first, 4), (second, 3)):
+        out = export(drafter, tmp_path / f"out-{size}", evaluation=file)
+        assert f"block size {size}," in read_card(out)[1][1]
+    with pytest.raises(InputError, match=r"compares .* give one of those as --drafter"):
+        export(other, tmp_path / "out", evaluation=file)
+
+    file.write_text(json.dumps(dataclasses.asdict(result.compared[0])))
+    assert "figures of" not in caplog.text
+    export(other, tmp_path / "out", evaluation=file)  # it may have been moved since
+    assert f"figures of {os.path.relpath(second)}," in caplog.text
+
+
+def test_the_card_names_no_folder_of_the_evaluated_files(configure, data, tmp_path):
+    drafter, file = train(configure(steps=0)), tmp_path / "eval.json"
+    result = dataclasses.asdict(evaluate(drafter, data, limit=1, max_new_tokens=2, baseline=False))
+    shown = {
+        "private/test.jsonl.gz": "test.jsonl.gz",
+        "../private/saved, split test": "saved, split test",
+        "openai/gsm8k, split test": "openai/gsm8k, split test",
+        "Physics/Chemistry": "Physics/Chemistry",
+    }
+    file.write_text(json.dumps(result | {"groups": dict.fromkeys(shown, result)}))
+    scores = load_with_history(export(drafter, tmp_path / "out", evaluation=file))[1].scores
+    assert [score.data for score in scores[1:]] == list(shown.values())
