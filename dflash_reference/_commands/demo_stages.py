@@ -47,22 +47,22 @@ CPU_RECIPE: dict[str, Any] = {
     "architecture": "dflash2",
     "layers": 1,
     "block_size": 6,
-    "chunk_slots": 6 * _ANSWER_TOKENS,
-    "anchors": _ANSWER_TOKENS,
+    "anchors": 44,
+    "chunk_slots": 6 * 44,  # a sample at a time, as dense attention grows with the square
     "position_weights": "dpace",
     "labels": "target",
     "vocabulary": "seen",
     "optimizer": "muon",
-    "batch_size": 10,
-    "learning_rate": 8e-3,
-    "epochs": 2,
+    "batch_size": 8,
+    "learning_rate": 1.4e-2,
+    "epochs": 3,
     "keep_gib": 4.0,
 }
 _SELECTOR_RANK = 32
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
 # Fixed amounts of work, not a time limit, so that the result depends on the seed alone.
-_PROMPTS, _HELD_OUT = {"cpu": 960, "cuda": 3000}, {"cpu": 4, "cuda": 16}
+_PROMPTS, _HELD_OUT = {"cpu": 768, "cuda": 3000}, {"cpu": 4, "cuda": 16}
 
 
 def run_demo(

@@ -16,7 +16,7 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphRecorder:
-    """Owns the stream that one thread captures on. Replays run on the caller's stream."""
+    """Owns the stream that one thread captures on. Graphs may be replayed on any stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)

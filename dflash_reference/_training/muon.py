@@ -10,7 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_MOMENTUM = 0.95
+# Early gradients soon grow stale, so the momentum rises over the first steps.
+_FIRST_MOMENTUM, _MOMENTUM, _RISING_STEPS = 0.85, 0.95, 300
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of Newton-Schulz
 _ADAMW_RMS = 0.2  # of an update (arXiv 2502.16982)
 _MOST_STACKED = 2**24  # numbers, unless one matrix has more
@@ -39,11 +40,15 @@ class Muon(torch.optim.Optimizer):
             weights, rate = group["params"], group["lr"]
             for weight in weights:
                 if not self.state[weight]:
-                    self.state[weight]["exp_avg"] = torch.zeros_like(weight)
+                    self.state[weight] = {"step": 0, "exp_avg": torch.zeros_like(weight)}
+            first = self.state[weights[0]]
+            first["step"] = int(first["step"]) + 1  # a resumed run brings a tensor
+            risen = min(first["step"] / _RISING_STEPS, 1)
+            momentum = _FIRST_MOMENTUM + risen * (_MOMENTUM - _FIRST_MOMENTUM)
             gradients = [weight.grad for weight in weights]
-            momenta = [self.state[weight]["exp_avg"] for weight in weights]
-            torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-            ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))
+            averages = [self.state[weight]["exp_avg"] for weight in weights]
+            torch._foreach_lerp_(averages, gradients, 1 - momentum)
+            ahead = torch.stack(torch._foreach_lerp(gradients, averages, momentum))
             updates = ahead.copy_(_orthogonalized(ahead)).unbind()
             size = _ADAMW_RMS * math.sqrt(max(weights[0].shape))
             torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])

@@ -129,7 +129,10 @@ class TrainingRun:
         if record:
             resume.check_inputs(record, config, weights)
         inputs, settings = self._inputs | weights, resume.lasting_settings(self._resolved)
-        resume.check_processes_agree(processes.gather(settings | inputs))
+        # Muon's rounding follows how a shard is stacked, so the weights would drift apart.
+        shards = len(plan.drafter_devices) if config.optimizer == "muon" else None
+        threads = {"the number of drafter threads, under Muon": shards}
+        resume.check_processes_agree(processes.gather(settings | inputs | threads))
         self._start = self._logged = Record(
             step=plan.steps.start,
             elapsed_seconds=record.elapsed_seconds if record else 0.0,

@@ -98,6 +98,6 @@ def test_the_gpu_recipe_trains_on_several_answers_for_each_prompt(configure, mon
     prompts = [Conversation.of_prompt(f"Count to {number}") for number in range(3)]
     drafter = train(demo_stages._answer_on_gpu(config, prompts))
     assert len(config.data.read_text().splitlines()) == 3 * demo_stages.SAMPLING["answers"]
-    assert read_config(drafter)["architectures"] == ["Qwen3DSparkModel"]
+    assert read_config(drafter)["architectures"] == ["DFlash2DraftModel"]
     first, *_, last = read_metrics(config.out)
     assert last["loss"] < first["loss"]

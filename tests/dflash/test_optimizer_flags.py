@@ -50,6 +50,7 @@ def test_a_resumed_run_keeps_all_three(configure):
 
 def test_muon_takes_the_steps_of_torchs_own(monkeypatch):
     monkeypatch.setattr(muon, "_MOST_STACKED", 2 * 24 * 16)
+    monkeypatch.setattr(muon, "_RISING_STEPS", 2)
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     start = [draw(shape) for shape in [(24, 16), (16, 40), (24, 16), (24, 16)]]
     ours, theirs = ([weight.clone() for weight in start] for _ in range(2))
@@ -57,12 +58,12 @@ def test_muon_takes_the_steps_of_torchs_own(monkeypatch):
         muon.Muon(ours, weight_decay=0.1),
         torch.optim.Muon(theirs, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     ]
-    for _ in range(3):
+    for momentum in (0.9, 0.95, 0.95):
         for own, other in zip(ours, theirs, strict=True):
             own.grad = other.grad = draw(own.shape)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = 0.1
+                group.update(lr=0.1, momentum=momentum)
             optimizer.step()
     for first, own, other in zip(start, ours, theirs, strict=True):
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's is in bfloat16

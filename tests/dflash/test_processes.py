@@ -102,8 +102,12 @@ def test_the_death_of_either_ends_the_other_and_both_resume(configure):
     assert resume(config) == []
 
 
-def test_processes_with_different_settings_are_refused(configure):
-    config = configure()
-    for process in start_two([config, dataclasses.replace(config, seed=1)]):
-        with pytest.raises(ChildFailed, match="processes 0 and 1 differ in seed"):
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"seed": 1}, "seed"), ({"drafter_devices": ["cpu"] * 2}, "the number of drafter threads")],
+)
+def test_processes_with_different_settings_are_refused(configure, change, named):
+    config = configure(optimizer="muon")
+    for process in start_two([config, dataclasses.replace(config, **change)]):
+        with pytest.raises(ChildFailed, match=f"processes 0 and 1 differ in {named}"):
             process.result()
