@@ -57,6 +57,8 @@ CPU_RECIPE: dict[str, Any] = {
     "learning_rate": 1.4e-2,
     "epochs": 3,
     "keep_gib": 4.0,
+    "target_devices": ["cpu"] * 2,
+    "drafter_devices": ["cpu"] * 2,
 }
 _SELECTOR_RANK = 32
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
@@ -140,11 +142,8 @@ def _answer_on_cpu(
         answers = write_answers(target, prompts, limits, taps, display.count)
     messages = ([_message(info, answer)] for answer in answers)
     _write_rows(Path(str(config.data)), zip(conversations, messages, strict=True))
-    threads = {"target_devices": ["cpu"] * 2, "drafter_devices": ["cpu"] * 2}
     width = info.config.hidden_size  # on this little data, more steps are worth more than width
-    config = replace(
-        config, **CPU_RECIPE | threads, dtype=dtype, taps=taps, intermediate_size=width
-    )
+    config = replace(config, **CPU_RECIPE, dtype=dtype, taps=taps, intermediate_size=width)
     _save_untrained(config, target, untrained := Path(config.out, "untrained"))
     return replace(config, init=untrained), answers
 
