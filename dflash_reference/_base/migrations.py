@@ -19,7 +19,8 @@ _V1_KEYS = {
 
 def migrate_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     """Upgrade `checkpoint.json`. Keys that a version could omit get the value that it implied."""
-    document = document | {"settings": {"optimizer": "adamw", **document["settings"]}}
+    optimizer = document["settings"].get("optimizer", "adamw")
+    document = document | {"settings": document["settings"] | {"optimizer": optimizer}}
     if document["format_version"] > 1:
         return document
     inputs: dict[str, Any] = {"init": None, **_renamed(document["inputs"])}

@@ -92,8 +92,9 @@ def run_demo(
         _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))
 
         _log.info("1/3 The target answers %d prompts", len(prompts))
+        answers: list[AnswerWithStates] = []
         if device.type == "cuda":
-            config, answers = _answer_on_gpu(config, chosen[:-held_out]), []
+            config = _answer_on_gpu(config, chosen[:-held_out])
         else:
             config, answers = _answer_on_cpu(config, chosen[:-held_out], info, prompts)
 
@@ -124,7 +125,8 @@ def _answer_on_gpu(config: TrainConfig, conversations: list[Conversation]) -> Tr
             **SAMPLING,
         )
     _log.info("%s", result)
-    return replace(config, **read_config_file(GPU_RECIPE) | {"target": config.target})
+    recipe: dict[str, Any] = read_config_file(GPU_RECIPE) | {"target": config.target}
+    return replace(config, **recipe)
 
 
 def _answer_on_cpu(

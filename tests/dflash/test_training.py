@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from dflash_reference import InputError, train
 from dflash_reference._concurrency.ordered_queue import OrderedQueue
-from dflash_reference._drafters.architectures import build_drafter, initial_weights
+from dflash_reference._drafters.architectures import build_drafter, new_weights
 from dflash_reference._settings.config_file import read_config_file
 from dflash_reference._settings.recipes import RECIPES
 from dflash_reference._target.model import Target
@@ -38,7 +38,7 @@ def run(config):
 )
 def test_the_loss_falls(configure, changes):
     losses, _ = run(configure(steps=40, learning_rate=0.01, drafter_devices=["cpu"] * 2, **changes))
-    assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
+    assert max(losses[-5:]) < 0.9 * losses[0]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,8 @@ def test_the_pipeline_equals_a_plain_loop_over_single_blocks(
 
     plan = plan_for(config)
     target = Target.load(plan.target, Placement(torch.device("cpu"), torch.float32))
-    drafter = build_drafter(plan.drafter, initial_weights(plan.drafter, config.seed))
+    first = new_weights(plan.drafter, config.seed, target.embed_and_head.head)
+    drafter = build_drafter(plan.drafter, first)
     optimizer = torch.optim.AdamW(drafter.parameters(), weight_decay=0)
     for step in range(3):
         terms = []
@@ -196,7 +197,8 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     frozen = targets[torch.device("cpu")].embed_and_head
     pipeline, head = Pipeline(plan, live_sources(plan, targets), frozen), frozen.head.clone()
     masters = pipeline.run(lambda _: None)
-    states = [state for part in pipeline.optimizer._optimizers for state in part.state.values()]
+    optimizers = {each for shard in pipeline.optimizer._optimizers for each in shard.values()}
+    states = [state for each in optimizers for state in each.state.values()]
     assert len(states) == len(masters)
     tensors = [*masters.values(), *(tensor for state in states for tensor in state.values())]
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
