@@ -13,10 +13,12 @@ _IGNORED_KEYS = {"transformers_version", "_commit_hash", "_name_or_path", "dtype
 def fingerprint_files(info: TargetInfo) -> dict[str, str]:
     """Hash the config, the vocabulary and the chat template. Not the name: a target may move."""
     config = {key: value for key, value in info.stored_config.items() if key not in _IGNORED_KEYS}
-    # Stored runs know an adapter that lies beside its base by its weights alone.
-    if (adapter := info.adapter) and adapter.base != adapter.name:
+    beside = {}  # stored runs hold the digest of its base's bare config, so this has its own key
+    if (adapter := info.adapter) and adapter.base == adapter.name:
+        beside["target_adapter"] = _digest(adapter.scaling)
+    elif adapter:
         config["adapter"] = adapter.scaling
-    return {
+    return beside | {
         "target_config": _digest(config),
         "target_tokenizer": _digest(info.tokenizer.get_vocab()),
         "target_chat_template": _digest(info.tokenizer.chat_template),

@@ -46,8 +46,6 @@ class OuterModules(NamedTuple):
 def load_without_layers(info: TargetInfo, dtype: torch.dtype) -> OuterModules:
     """Fill three modules of the target's skeleton. Only the shards that hold them are fetched."""
     with loading_target(f"{info.name} without its layers"):
-        if info.adapter:
-            raise ValueError("it is a PEFT adapter: merge it, and serve and name the merged model")
         model = info.skeleton()
         embedding, norm = model.get_input_embeddings(), _final_norm(model, info)
         _fill(

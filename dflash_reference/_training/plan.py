@@ -61,6 +61,11 @@ def choose_hardware(
     config: TrainConfig, target: TargetInfo, launch: Launch | None = None, is_resumed: bool = False
 ) -> Hardware:
     launch = launch or Launch()
+    if config.hidden_states and target.adapter:
+        raise InputError(
+            f"--hidden-states cannot use {target.name}, which is a PEFT adapter: merge it, and "
+            "serve and name the merged model"
+        )
     targets = config.target_devices or (["cpu"] * _READERS if config.hidden_states else None)
     target_devices, drafter_devices = resolve_roles(
         targets, config.drafter_devices, may_be_absent=config.dry_run

@@ -99,18 +99,43 @@ def test_a_resumed_run_tells_another_adapter_from_another_dtype(configure, targe
     assert resume(config, dtype="bfloat16") == [2]
 
 
-@pytest.mark.parametrize("change", [{"lora_alpha": 32}, {"use_rslora": True}])
-def test_resuming_refuses_a_rescaled_adapter(configure, target_folder, data, tmp_path, change):
-    save_adapter(target_folder(), folder := tmp_path / "adapter")
+@pytest.mark.parametrize(
+    ("change", "is_beside"),
+    [({"lora_alpha": 32}, False), ({"use_rslora": True}, False), ({"lora_alpha": 32}, True)],
+)
+def test_resuming_refuses_a_rescaled_adapter(
+    configure, target_folder, data, tmp_path, change, is_beside
+):
+    folder = tmp_path / "adapter"
+    if is_beside:
+        shutil.copytree(target_folder(), folder)
+    save_adapter(target_folder(), folder)
     config = train_until(configure(target=folder, steps=2), 1)
     job, flags = (folder, data, tmp_path / "answers.jsonl"), {"max_new_tokens": 2, "device": "cpu"}
     regenerate(*job, limit=2, **flags)
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(InputError, match="the target's config changed"):
+    with pytest.raises(InputError, match=r"the target's (adapter )?config changed"):
         resume(config)
-    with pytest.raises(InputError, match="the target's config changed"):
+    with pytest.raises(InputError, match=r"the target's (adapter )?config changed"):
         regenerate(*job, **flags)
+
+
+def test_a_run_that_lacks_its_adapters_fingerprint_resumes(configure, target_folder, tmp_path):
+    save_adapter(target_folder(), folder := shutil.copytree(target_folder(), tmp_path / "both"))
+    config = train_until(configure(target=folder, steps=2), 1)
+    path = max(config.out.glob("checkpoints/*")) / "checkpoint.json"
+    document = json.loads(path.read_text())
+    del document["inputs"]["target_adapter"]
+    path.write_text(json.dumps(document))
+    assert resume(config) == [2]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_hidden_states_refuse_an_adapter(configure, target_folder, tmp_path, dry_run):
+    save_adapter(target_folder(), folder := tmp_path / "adapter")
+    with pytest.raises(InputError, match="PEFT adapter: merge it"):
+        train(configure(target=folder, hidden_states=tmp_path, dry_run=dry_run))
 
 
 def save_fp8(base, folder):

@@ -73,12 +73,6 @@ def test_what_would_load_wrongly_is_refused(changed, changes, cause):
         outer_modules(changed(changes))
 
 
-def test_an_adapter_is_not_ignored(changed):
-    ((folder := changed({})) / "adapter_config.json").write_text("{}")
-    with pytest.raises(InputError, match="PEFT adapter"):
-        outer_modules(folder)
-
-
 def test_the_fingerprint_follows_the_three_modules_and_not_the_layers(changed):
     def fingerprint(changes):
         return outer_modules(changed(changes)).fingerprint()
