@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PAGE = 16  # tokens
-_GATHERED_TOKENS = {"cpu": 2**11, "cuda": 2**16}  # on a CPU, few enough to stay in its cache
+_GATHERED_TOKENS = {"cpu": 2**12, "cuda": 2**16}  # on a CPU, few enough to stay in its cache
 _COPIED_TOKENS = 2**15
 
 Indices = npt.NDArray[np.int64]
@@ -106,7 +106,7 @@ class GatheredAttention:
         firsts = [0, *itertools.accumulate(len(chunk.ids) for chunk in chunks)]
         shapes = [(len(ids), pages_for(sequence.length + len(ids))) for sequence, ids in chunks]
         order = sorted(range(len(chunks)), key=shapes.__getitem__, reverse=True)
-        self._groups = []
+        self._groups, self._buffer = [], like.new_empty(0)
         while order:
             count, pages = shapes[order[0]]
             most = max(_GATHERED_TOKENS[like.device.type] // (pages * PAGE), 1)
@@ -126,8 +126,9 @@ class GatheredAttention:
         output, (key_heads, width) = torch.empty_like(query), cache.shape[2:]
         by_page = cache.view(len(cache) // PAGE, -1)
         for rows, table, mask in self._groups:
-            gathered = by_page.index_select(0, table).view(len(rows), -1, 2, key_heads, width)
-            keys, values = gathered.permute(2, 0, 3, 1, 4)
+            # One buffer for the whole pass: on a CPU, each new one would take page faults.
+            pages = torch.index_select(by_page, 0, table, out=self._buffer.resize_(0))
+            keys, values = pages.view(len(rows), -1, 2, key_heads, width).permute(2, 0, 3, 1, 4)
             queries = query[rows].transpose(1, 2)
             grouped = queries.reshape(len(rows), key_heads, -1, width)
             mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
