@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 GPU_RECIPE = Path(__file__).with_name("demo_recipe.toml")
 SAMPLING: dict[str, Any] = {"answers": 8, "temperature": 0.6, "max_new_tokens": 160}
-_ANSWER_TOKENS = 64  # on the CPU
+_ANSWER_TOKENS = 128  # on the CPU
 CPU_RECIPE: dict[str, Any] = {
     "architecture": "dflash2",
     "layers": 1,
@@ -54,8 +54,9 @@ CPU_RECIPE: dict[str, Any] = {
     "vocabulary": "seen",
     "optimizer": "muon",
     "batch_size": 8,
-    "learning_rate": 1.4e-2,
-    "epochs": 3,
+    "learning_rate": 1.2e-2,
+    "weight_decay": 0.25,
+    "epochs": 7,
     "keep_gib": 4.0,
     "target_devices": ["cpu"] * 2,
     "drafter_devices": ["cpu"] * 2,
@@ -64,7 +65,8 @@ _SELECTOR_RANK = 32
 _TAP_DEPTHS = (0.47, 0.8, 0.93)  # as shares of the target's depth
 _MAX_PROMPT_TOKENS = 512
 # Fixed amounts of work, not a time limit, so that the result depends on the seed alone.
-_PROMPTS, _HELD_OUT = {"cpu": 768, "cuda": 3000}, {"cpu": 4, "cuda": 16}
+_PROMPTS, _HELD_OUT = {"cpu": 400, "cuda": 3000}, {"cpu": 4, "cuda": 16}
+_HELD_OUT_TOKENS = {"cpu": 64, "cuda": 256}
 
 
 def run_demo(
@@ -105,8 +107,14 @@ def run_demo(
 
     _log.info("3/3 Decoding %d held-out prompts with and without the drafter", held_out)
     with ProgressDisplay("prompt") as display:
-        # In bfloat16, rounding would break ties differently in the two ways of decoding.
-        result = evaluate(drafter, unseen, dtype="float32", on_prompt=display.count, report=report)
+        result = evaluate(
+            drafter,
+            unseen,
+            max_new_tokens=_HELD_OUT_TOKENS[device.type],
+            dtype="float32",  # in bfloat16, the two ways of decoding would break ties differently
+            on_prompt=display.count,
+            report=report,
+        )
     return drafter, result
 
 
@@ -142,9 +150,9 @@ def _answer_on_cpu(
     taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
     with ProgressDisplay("answer") as display:
         answers = write_answers(target, prompts, limits, taps, display.count)
-    messages = ([_message(info, answer)] for answer in answers)
+    messages = ([_message(info, *each)] for each in zip(conversations, answers, strict=True))
     _write_rows(Path(str(config.data)), zip(conversations, messages, strict=True))
-    width = info.config.hidden_size  # on this little data, more steps are worth more than width
+    width = info.config.hidden_size // 2  # in so short a run, steps are worth more than width
     config = replace(config, **CPU_RECIPE, dtype=dtype, taps=taps, intermediate_size=width)
     _save_untrained(config, target, untrained := Path(config.out, "untrained"))
     return replace(config, init=untrained), answers
@@ -171,19 +179,21 @@ def late_taps(depth: int) -> tuple[int, ...]:
     return tuple(sorted({max(min(round(share * depth), depth - 2), 0) for share in _TAP_DEPTHS}))
 
 
-def _message(info: TargetInfo, answer: AnswerWithStates) -> Message:
-    ids = answer.ids if answer.is_cut else answer.ids[:-1]
-    text = info.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    return {"role": "assistant", "content": text, **(CUT_OFF if answer.is_cut else {})}
+def _message(info: TargetInfo, conversation: Conversation, answer: AnswerWithStates) -> Message:
+    asked = replace(conversation, messages=conversation.prompt)
+    if answer.is_cut:
+        return info.chat.as_answer(asked, answer.prompt, answer.ids, None) | CUT_OFF
+    return info.chat.as_answer(asked, answer.prompt, answer.ids[:-1], answer.ids[-1])
 
 
 def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
-    """Save the first weights, with narrow tables: at full rank, they would fill a CPU's step."""
+    """Save the first weights, with narrow tables and attention, for which `train` has no flags."""
     hardware = choose_hardware(config, target.info)
     samples = tokenize_to_store(Source(config.data), target.info, hardware.max_length)
     shape = drafter_config(config, hardware.recipe, target.info, samples)
     assert isinstance(shape, DFlash2Config)
-    shape = replace(shape, selector_rank=_SELECTOR_RANK)
+    heads = shape.num_key_value_heads
+    shape = replace(shape, selector_rank=_SELECTOR_RANK, num_attention_heads=heads)
     weights = new_weights(shape, config.seed, target.embed_and_head.head)
     save_drafter(folder, shape, weights, target.info, torch.float32)
 
