@@ -97,6 +97,13 @@ def built_in_bfloat16():
 def test_transformers():
     """In one process, since importing it takes longer than all the rest."""
     expected = built_in_bfloat16()
+    import transformers
+    from transformers.utils import import_utils
+
+    library.enable(strict=True)
+    library.disable()
+    import_utils.direct_transformers_import(transformers.__path__[0])  # as its own imports do
+    assert sys.modules["transformers"] is not transformers
     library.enable(strict=True)
     torch.testing.assert_close(built_in_bfloat16(), expected, rtol=0, atol=0)
     blocks_of_transformers_stay_in_their_thread()

@@ -74,7 +74,9 @@ def route_through_module(
     compiles to the code that is running. `values` is the object that those properties read.
     """
     name = module.__name__.partition(".")[0]
-    if vars(module).get(name, package := sys.modules[name]) is not package:
+    package = vars(module).get(name, sys.modules[name])
+    # Not by identity: transformers imports itself anew, and replaces its entry in `sys.modules`.
+    if not (isinstance(package, ModuleType) and package.__name__ == name):
         raise Unsupported(f"in {module.__name__}, the name {name} means something else")
     needs = {name: package, _values_name(names): values}
     swaps = []
