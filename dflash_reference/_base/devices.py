@@ -90,8 +90,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def has_fast_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+def cpu_has_fast_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_fp8(device: torch.device) -> bool:

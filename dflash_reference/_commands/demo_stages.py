@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._base.devices import has_fast_bfloat16, resolve_device, resolve_dtype
+from .._base.devices import cpu_has_fast_bfloat16, resolve_device, resolve_dtype
 from .._base.errors import InputError, writing
 from .._base.metrics import Evaluation
 from .._data.chat import CUT_OFF
@@ -22,6 +21,7 @@ from .._decoding.answering import AnswerWithStates, write_answers
 from .._drafters.architectures import new_weights
 from .._drafters.dflash2.config import DFlash2Config
 from .._formats.saving import save_drafter
+from .._regenerate.journal import as_line
 from .._report.console import ProgressDisplay
 from .._settings.config_file import read_config_file
 from .._settings.fields import DType
@@ -89,8 +89,9 @@ def run_demo(
         chosen = list(itertools.islice(data.read(need_answers=False), rows))
         held_out = min(_HELD_OUT[device.type], max(len(chosen) // 5, 1))
         info = TargetInfo(target_name)
+        info.check_can_have_drafter()
         info.check_kernels([device], allow_slow_kernels)
-        prompts = _prompts(info, chosen, held_out)
+        prompts = _prompts(info, chosen, held_out, device)
         _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))
 
         _log.info("1/3 The target answers %d prompts", len(prompts))
@@ -145,7 +146,7 @@ def _answer_on_cpu(
 ) -> tuple[TrainConfig, list[AnswerWithStates]]:
     """Answer greedily and keep the hidden states, and return the recipe that trains on them."""
     cpu = torch.device("cpu")
-    dtype: DType = "bfloat16" if has_fast_bfloat16(cpu) else "float32"
+    dtype: DType = "bfloat16" if cpu_has_fast_bfloat16() else "float32"
     target = Target.load(info, Placement(cpu, resolve_dtype(dtype, cpu)))
     taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
     with ProgressDisplay("answer") as display:
@@ -158,20 +159,24 @@ def _answer_on_cpu(
     return replace(config, init=untrained), answers
 
 
-def _prompts(info: TargetInfo, conversations: list[Conversation], held_out: int) -> list[list[int]]:
+def _prompts(
+    info: TargetInfo, conversations: list[Conversation], held_out: int, device: torch.device
+) -> list[list[int]]:
     """Tokenize the prompts to train on, and check the held-out ones too."""
     if len(conversations) < 2:
         raise InputError("the demo needs at least two prompts: one to train on, one to hold out")
     if text := next((each for each in conversations if each.text is not None), None):
         raise InputError(f"{text.source}: the demo needs prompts, and this is plain text")
-    prompts = [info.prompt_ids(conversation, _ANSWER_TOKENS) for conversation in conversations]
-    for conversation, prompt in zip(conversations[:-held_out], prompts, strict=False):
+    for conversation in conversations[-held_out:]:
+        info.prompt_ids(conversation, _HELD_OUT_TOKENS[device.type])
+    prompts = [info.prompt_ids(each, _ANSWER_TOKENS) for each in conversations[:-held_out]]
+    for conversation, prompt in zip(conversations, prompts, strict=False):
         if len(prompt) > _MAX_PROMPT_TOKENS:
             raise InputError(
                 f"{conversation.source}: the demo takes prompts of up to {_MAX_PROMPT_TOKENS} "
                 f"tokens, and this has {len(prompt)}; use train for longer ones"
             )
-    return prompts[:-held_out]
+    return prompts
 
 
 def late_taps(depth: int) -> tuple[int, ...]:
@@ -200,7 +205,11 @@ def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
 
 def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:
     """Write each conversation's prompt, and the messages that follow it, as JSONL."""
-    with writing(str(path)), path.open("w", encoding="utf-8") as file:
+    with writing(str(path)), path.open("wb") as file:
         for conversation, more in rows:
             tools = {"tools": conversation.tools} if conversation.tools else {}
-            print(json.dumps({"messages": conversation.prompt + more, **tools}), file=file)
+            prompt = [  # whose earlier answers are not the target's, and so only context
+                each | {"weight": 0} if more and each["role"] == "assistant" else each
+                for each in conversation.prompt
+            ]
+            file.write(as_line({"messages": prompt + more, **tools}))

@@ -23,12 +23,12 @@ def open_batcher(
 ) -> Batcher:
     """Batch continuously where the target allows it. Only then do requests get states of `taps`."""
     # On the CPU, only targets with plain attention in every layer can pack.
-    if not (target.is_plain and target.info.can_pack(torch.device("cpu"))):
+    if not (target.is_plain and target.layers and target.info.can_pack(torch.device("cpu"))):
         return PaddedBatcher(target, sampler, max_rows)
     use_kernel = has_triton(target.device)
     # Routing tokens to experts may read the device, which a graph cannot do.
-    is_dense = not any(hasattr(layer.mlp, "experts") for layer in target.layers)
-    runner = PagedRunner(target, taps, use_kernel, use_graphs=use_kernel and graphs and is_dense)
+    use_graphs = use_kernel and graphs and not target.has_experts
+    runner = PagedRunner(target, taps, use_kernel, use_graphs=use_graphs)
     return ContinuousBatcher(target, sampler, max_rows, runner, keeps_states=bool(taps))
 
 

@@ -131,8 +131,7 @@ class StaticRunner:
         self._cache_layers = {module.layer_idx: index for index, module in enumerate(attention)}
         shape = len(attention), target.info.config.num_key_value_heads, attention[0].head_dim
         self._cache = StaticKVCache(*shape, target.embed_and_head.embedding, use_graphs=on_gpu)
-        has_experts = any(hasattr(layer.mlp, "experts") for layer in target.layers)
-        self._replays_prompts = not (self._recurrent or has_experts)  # which only blocks fit
+        self._replays_prompts = not (self._recurrent or target.has_experts)  # which only blocks fit
         self._length = 0
 
     def start(self, prompt: list[int], with_taps: bool) -> Pass:

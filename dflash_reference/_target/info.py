@@ -128,8 +128,10 @@ class TargetInfo:
         with loading_target(self.name):
             return LogitTransform() if self.is_checked else measure_logit_transform(self.skeleton())
 
-    def check_embed_and_head(self) -> None:
-        """Refuse a target that has no embedding and head for a drafter to borrow."""
+    def check_can_have_drafter(self) -> None:
+        """Refuse a target that has no layer to tap, or no embedding and head to borrow."""
+        if self.config.num_hidden_layers < 2:
+            raise InputError(f"{self.name} cannot have a drafter: it has only one layer")
         if self.is_checked:
             return
         with loading_target(self.name):

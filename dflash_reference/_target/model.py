@@ -93,6 +93,10 @@ class Target:
         return self._layout.layers and self.model.get_submodule(self._layout.layers)
 
     @property
+    def has_experts(self) -> bool:
+        return any(hasattr(layer.mlp, "experts") for layer in self.layers)
+
+    @property
     def backbone(self) -> Any:
         """The module that holds `layers`, and ends with the final norm."""
         return self.model.get_submodule((self._layout.layers or "").rpartition(".")[0])

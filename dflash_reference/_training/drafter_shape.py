@@ -21,9 +21,7 @@ def drafter_config(
 ) -> DrafterConfig:
     """Build a new drafter's config. It must not inherit the target's partial or scaled RoPE."""
     source, depth = target.config, target.config.num_hidden_layers
-    if depth < 2:
-        raise InputError(f"{target.name} cannot have a drafter: it has only one layer")
-    target.check_embed_and_head()
+    target.check_can_have_drafter()
     taps = tuple(config.taps or spread_taps(depth, recipe.taps))
     if not all(0 <= tap < depth - 1 for tap in taps):
         raise InputError(

@@ -161,7 +161,7 @@ def test_the_demo_runs_on_its_own_prompts_in_a_new_folder(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo_stages, "resolve_device", lambda _name: torch.device("cpu"))
-    monkeypatch.setattr(demo_stages, "has_fast_bfloat16", lambda _device: False)
+    monkeypatch.setattr(demo_stages, "cpu_has_fast_bfloat16", lambda: False)
     monkeypatch.setattr(demo_stages, "_PROMPTS", {"cpu": 4})
     monkeypatch.setitem(demo_stages.CPU_RECIPE, "epochs", 2)
     monkeypatch.setitem(demo_stages.CPU_RECIPE, "batch_size", 2)

@@ -1,16 +1,21 @@
 """The demo's shortcuts give what the long way gives. `test_cli.py` runs the whole of it."""
 
 import dataclasses
+import datetime
 import functools
+import logging
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dflash_reference import train
+from dflash_reference import InputError, train
 from dflash_reference._commands import demo_stages
 from dflash_reference._commands.train import train_on
 from dflash_reference._data.chat import CUT_OFF
 from dflash_reference._data.rows import Conversation
+from dflash_reference._data.sources import Source
 from dflash_reference._decoding import continuous_batcher
 from dflash_reference._decoding.answering import AnswerWithStates, write_answers
 from dflash_reference._decoding.generation import complete
@@ -101,3 +106,45 @@ def test_the_gpu_recipe_trains_on_several_answers_for_each_prompt(configure, mon
     assert read_config(drafter)["architectures"] == ["DFlash2DraftModel"]
     first, *_, last = read_metrics(config.out)
     assert last["loss"] < first["loss"]
+
+
+def test_a_target_of_one_layer_answers(target_folder):
+    target = load(target_folder("one_layer"))
+    (answer,), ((ids, _),) = write_answers(target, [[7, 8]], [4]), complete(target, [[7, 8]], 4)
+    assert answer.ids == ids
+
+
+@pytest.fixture
+def demo(target_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo_stages, "resolve_device", lambda _name: torch.device("cpu"))
+    monkeypatch.setattr(demo_stages, "_ANSWER_TOKENS", 8)
+    monkeypatch.setitem(demo_stages._HELD_OUT_TOKENS, "cpu", 8)
+    monkeypatch.setitem(demo_stages.CPU_RECIPE, "epochs", 1)
+    return lambda data, kind="llama": demo_stages.run_demo(
+        Source(data), tmp_path / "demo", str(target_folder(kind)), 0, False
+    )
+
+
+def test_of_a_dated_chat_only_the_targets_own_answer_is_learned(demo, tmp_path, caplog):
+    def chat(number):
+        turns = zip(["user", "assistant"] * 2, [f"Count {number}", "a", "More", "b"], strict=True)
+        day = datetime.date(2024, 1, 1)
+        return {"messages": [{"role": role, "content": text, "day": day} for role, text in turns]}
+
+    pq.write_table(pa.Table.from_pylist([*map(chat, range(4))]), data := tmp_path / "chats.parquet")
+    with caplog.at_level(logging.INFO, "dflash_reference"):
+        demo(data)
+    assert "The hidden states of 3 of 3 samples are known" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("one_layer", "only one layer"), ("opt_projected", "as wide as"), ("gpt2", "do not fit")],
+)
+def test_the_demo_refuses_before_the_target_answers(
+    demo, data, tmp_path, monkeypatch, kind, reason
+):
+    monkeypatch.setitem(demo_stages._HELD_OUT_TOKENS, "cpu", 10_000)
+    with pytest.raises(InputError, match=reason):
+        demo(data, kind)
+    assert not (tmp_path / "demo" / "answers.jsonl").exists()

@@ -89,7 +89,12 @@ def test_train_then_decode(configure, data, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "reason"), [("bert", "it is not causal"), ("opt_projected", "as wide as its layers")]
+    ("kind", "reason"),
+    [
+        ("bert", "it is not causal"),
+        ("opt_projected", "as wide as its layers"),
+        ("one_layer", "only one layer"),
+    ],
 )
 def test_a_target_that_cannot_have_a_drafter_is_refused(configure, kind, reason):
     with pytest.raises(InputError, match=rf"\A.*{reason}.*\Z"):

@@ -129,6 +129,7 @@ _FAMILIES = {
     "no_cache": ("openai-gpt", _SMALL | {"n_head": 2, "initializer_range": 0.2}),
     "bert_decoder": ("bert", _TEXT | {"is_decoder": True}),
     "bert": ("bert", _TEXT),
+    "one_layer": ("llama", _TEXT | {"num_hidden_layers": 1}),
     "opt_projected": ("opt", _TEXT | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
 }
 
