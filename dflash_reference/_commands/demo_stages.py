@@ -92,7 +92,7 @@ def run_demo(
         info.check_can_have_drafter()
         info.check_kernels([device], allow_slow_kernels)
         prompts = _prompts(info, chosen, held_out, device)
-        _write_rows(unseen, ((each, []) for each in chosen[-held_out:]))
+        _write_rows(unseen, ((each, each.prompt) for each in chosen[-held_out:]))
 
         _log.info("1/3 The target answers %d prompts", len(prompts))
         answers: list[AnswerWithStates] = []
@@ -122,7 +122,7 @@ def run_demo(
 def _answer_on_gpu(config: TrainConfig, conversations: list[Conversation]) -> TrainConfig:
     """Sample several answers for each prompt, and return the recipe that trains on them."""
     prompts = Path(config.out, "prompts.jsonl")
-    _write_rows(prompts, ((each, []) for each in conversations))
+    _write_rows(prompts, ((each, each.prompt) for each in conversations))
     with ProgressDisplay("answer") as display:
         result = regenerate(
             config.target,
@@ -151,7 +151,7 @@ def _answer_on_cpu(
     taps, limits = late_taps(info.config.num_hidden_layers), [_ANSWER_TOKENS] * len(prompts)
     with ProgressDisplay("answer") as display:
         answers = write_answers(target, prompts, limits, taps, display.count)
-    messages = ([_message(info, *each)] for each in zip(conversations, answers, strict=True))
+    messages = (_messages(info, *each) for each in zip(conversations, answers, strict=True))
     _write_rows(Path(str(config.data)), zip(conversations, messages, strict=True))
     width = info.config.hidden_size // 2  # in so short a run, steps are worth more than width
     config = replace(config, **CPU_RECIPE, dtype=dtype, taps=taps, intermediate_size=width)
@@ -184,11 +184,17 @@ def late_taps(depth: int) -> tuple[int, ...]:
     return tuple(sorted({max(min(round(share * depth), depth - 2), 0) for share in _TAP_DEPTHS}))
 
 
-def _message(info: TargetInfo, conversation: Conversation, answer: AnswerWithStates) -> Message:
+def _messages(
+    info: TargetInfo, conversation: Conversation, answer: AnswerWithStates
+) -> list[Message]:
+    """Return the prompt and its answer. Earlier answers are not the target's, so only context."""
     asked = replace(conversation, messages=conversation.prompt)
+    context = [
+        turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in asked.messages
+    ]
     if answer.is_cut:
-        return info.chat.as_answer(asked, answer.prompt, answer.ids, None) | CUT_OFF
-    return info.chat.as_answer(asked, answer.prompt, answer.ids[:-1], answer.ids[-1])
+        return [*context, info.chat.as_answer(asked, answer.prompt, answer.ids, None) | CUT_OFF]
+    return [*context, info.chat.as_answer(asked, answer.prompt, answer.ids[:-1], answer.ids[-1])]
 
 
 def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
@@ -204,12 +210,8 @@ def _save_untrained(config: TrainConfig, target: Target, folder: Path) -> None:
 
 
 def _write_rows(path: Path, rows: Iterable[tuple[Conversation, list[Message]]]) -> None:
-    """Write each conversation's prompt, and the messages that follow it, as JSONL."""
+    """Write each row's messages, with its conversation's tools, as JSONL."""
     with writing(str(path)), path.open("wb") as file:
-        for conversation, more in rows:
+        for conversation, messages in rows:
             tools = {"tools": conversation.tools} if conversation.tools else {}
-            prompt = [  # whose earlier answers are not the target's, and so only context
-                each | {"weight": 0} if more and each["role"] == "assistant" else each
-                for each in conversation.prompt
-            ]
-            file.write(as_line({"messages": prompt + more, **tools}))
+            file.write(as_line({"messages": messages, **tools}))
