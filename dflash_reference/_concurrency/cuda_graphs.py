@@ -1,6 +1,7 @@
 """Captures CUDA graphs beside other threads' work."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,12 @@ from .streams import Event
 Output = TypeVar("Output")
 
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
+
+
+def free_memory_for_graphs() -> None:
+    """Call this before a thread's first capture."""
+    gc.collect()  # destroying an earlier run's graphs would break a capture
+    torch.cuda.empty_cache()  # a graph's pool cannot use what plain runs have left
 
 
 class GraphRecorder:

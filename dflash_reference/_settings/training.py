@@ -113,7 +113,7 @@ class TrainConfig(DataSettings):
         None, "FP8 matmuls in the head, or the MLPs too", shown="all, from width 2048"
     )
     cuda_graphs: bool | None = setting(
-        None, "replay the drafter's step as CUDA graphs", shown="where launching is the limit"
+        None, "replay steps and passes as CUDA graphs", shown="where launching is the limit"
     )
     allow_slow_kernels: bool = setting(False, "let a hybrid target run without its GPU kernels")
     profile: bool = setting(False, "write a trace of three early steps to trace.json")

@@ -185,6 +185,11 @@ class TargetInfo:
         """Whether this is a kind of model whose source the faster paths were checked against."""
         return self._model_type in _CHECKED_MODELS
 
+    @property
+    def is_checked_and_dense(self) -> bool:
+        """Whether it also has no experts, and no quantized weights."""
+        return self.is_checked and "moe" not in str(self._model_type) and not self.quantization
+
     def _kernels_on(self, devices: Iterable[torch.device]) -> list[Kernel]:
         gpus = gpus_among(devices)
         return inspect_kernels(self.modeling, gpus) if gpus else []

@@ -16,9 +16,11 @@ from .._concurrency.streams import LaunchThrottle, SideStream
 from .model import Target, residual_stream
 
 _PACKED_ATTENTION = "within_documents"  # transformers looks for a kernel if a name has "flash"
-_FLA_CHUNK = 64
+FLA_CHUNK = 64
 _ROW_WISE = ("RMSNorm", "RMSNormGated", "MLP")  # endings of class names in the checked models
 
+Arrays = dict[str, npt.NDArray[Any]]
+Document = npt.NDArray[np.int32]
 Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
@@ -67,27 +69,38 @@ class TapReader:
         return None
 
     @torch.inference_mode()  # which also keeps out of a cache of fla's that threads would race for
-    def read(
-        self, documents: Sequence[npt.NDArray[np.int32]]
-    ) -> list[tuple[Tensor, Tensor | None]]:
+    def read(self, documents: Sequence[Document]) -> list[tuple[Tensor, Tensor | None]]:
         """Return each document's taps, [S, taps * hidden], and, if wanted, the final states."""
         if len(documents) > 1 and not self.packs:
             return [states for document in documents for states in self.read([document])]
         lengths = list(map(len, documents))
-        inputs = {"input_ids": np.concatenate(documents).astype(np.int64)[None]}
-        arrays = {**inputs, **_boundaries(lengths)} if self.packs else inputs
+        taps, *final = self._run(documents)
+        finals = final[0].split(lengths) if final else [None] * len(lengths)
+        return list(zip(taps.split(lengths), finals, strict=True))
+
+    def _run(self, documents: Sequence[Document]) -> list[Tensor]:
+        """Return the taps of all documents together, and then the final states if wanted."""
+        arrays = packed_inputs(documents)
+        inputs = self._upload(arrays if self.packs else {"input_ids": arrays["input_ids"]})
+        return self._forward(inputs, list(map(len, documents)))
+
+    def _upload(self, arrays: Arrays) -> dict[str, Tensor]:
         tensors = {name: self._uploads.upload([torch.from_numpy(arrays[name])]) for name in arrays}
         self._uploads.join()
-        if self._target.layers is None:
-            taps, final = self._target.hidden_states(tensors["input_ids"][0], self._taps)
-            return [(taps, final if self._with_final else None)]
+        return tensors
 
+    def _forward(self, inputs: dict[str, Tensor], lengths: list[int]) -> list[Tensor]:
+        if self._target.layers is None:
+            states = self._target.hidden_states(inputs["input_ids"][0], self._taps)
+            return list(states[: 1 + self._with_final])
         with contextlib.suppress(_EarlyExit):
             packing = {"document_lengths": lengths} if self.packs else {}
-            self._target.model(**tensors, **packing, use_cache=False)
+            self._target.model(**inputs, **packing, use_cache=False)
         taps = torch.cat([self._seen.pop(tap) for tap in self._taps], dim=-1)
-        finals = self._seen.pop(None).split(lengths) if self._with_final else [None] * len(lengths)
-        return list(zip(taps.split(lengths), finals, strict=True))
+        return [taps, self._seen.pop(None)] if self._with_final else [taps]
+
+    def _between_layers(self) -> None:
+        self._throttle.wait()
 
     def _after_layer(self, index: int, _layer: object, _inputs: object, output: Any) -> None:
         if index in self._taps:
@@ -95,18 +108,20 @@ class TapReader:
             self._seen[index] = residual_stream(output, width).to(self.device)
         if index == max(self._taps) and not self._with_final:
             raise _EarlyExit
-        self._throttle.wait()
+        self._between_layers()
 
     def _after_backbone(self, _backbone: object, _inputs: object, output: Any) -> NoReturn:
         self._seen[None] = output[0][0].to(self.device)
         raise _EarlyExit
 
 
-def _boundaries(lengths: list[int]) -> dict[str, npt.NDArray[Any]]:
-    """Return the document boundaries of a packed row, in the form that each kernel takes."""
-    counts = [-(-length // _FLA_CHUNK) for length in lengths]
+def packed_inputs(documents: Sequence[Document]) -> Arrays:
+    """Join documents into one row, with their boundaries in the form that each kernel takes."""
+    lengths = list(map(len, documents))
+    counts = [-(-length // FLA_CHUNK) for length in lengths]
     chunks = [(index, chunk) for index, count in enumerate(counts) for chunk in range(count)]
     return {
+        "input_ids": np.concatenate(documents).astype(np.int64)[None],
         "position_ids": np.concatenate(list(map(np.arange, lengths)))[None],
         "cu_seq_lens_q": np.cumsum([0, *lengths], dtype=np.int32),
         "seq_idx": np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None],
@@ -128,7 +143,7 @@ def _attend_within_documents(
     **_others: object,
 ) -> tuple[Tensor, None]:
     """Causal attention, from [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
-    if query.is_cuda and query.dtype == torch.bfloat16 and _has_flash_attention(query.device):
+    if has_flash_attention(query.device, query.dtype):
         rows = (each[0].transpose(0, 1) for each in (query, key, value))
         longest = max(document_lengths)
         output = torch.ops.aten._flash_attention_forward(
@@ -144,9 +159,10 @@ def _attend_within_documents(
 
 
 @functools.cache
-def _has_flash_attention(device: torch.device) -> bool:
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    suits = device.type == "cuda" and dtype == torch.bfloat16
     built = torch.backends.cuda.is_flash_attention_available()
-    return built and torch.cuda.get_device_capability(device) >= (8, 0)
+    return suits and built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _for_any_rows(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

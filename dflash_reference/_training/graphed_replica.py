@@ -5,7 +5,6 @@ gradients, and the context's backward. They meet in buffers at fixed addresses.
 """
 
 import functools
-import gc
 import math
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.heartbeat import beat
-from .._concurrency.cuda_graphs import GraphRecorder
+from .._concurrency.cuda_graphs import GraphRecorder, free_memory_for_graphs
 from .._concurrency.streams import Event, Span
 from .._drafters.config import DrafterConfig
 from .._drafters.cross_entropy import ROW_MULTIPLE, LinearCrossEntropy
@@ -102,8 +101,7 @@ class GraphedReplica(Replica):
     def _capture(self, rows: int, sizes: list[int]) -> None:
         capture, graphs = self._recorder.capture, self._graphs
         if not graphs:
-            gc.collect()  # destroying an earlier run's graphs would break a capture
-            torch.cuda.empty_cache()  # the pools cannot use what the plain runs have left
+            free_memory_for_graphs()
         if ("forward", rows) not in graphs:
             forward = functools.partial(self._fill_context, rows)
             graphs["forward", rows], context = capture(forward, self._context_pool)

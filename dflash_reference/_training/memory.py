@@ -74,10 +74,15 @@ class DrafterMemory:
         return context + forward + max(loss, backward)
 
 
-def pass_bytes(target: TargetInfo, tokens: int, states: int, dtype: torch.dtype) -> int:
+def pass_bytes(
+    target: TargetInfo, tokens: int, states: int, dtype: torch.dtype, cuda_graphs: bool
+) -> int:
     """Predict the peak of a forward pass that keeps `states` hidden states for each token."""
     config = target.config
     mlp = getattr(config, "intermediate_size", None)
     mlp = mlp if isinstance(mlp, int) else 4 * config.hidden_size
     width: int = config.hidden_size
-    return tokens * dtype.itemsize * max((states + 3) * width + 2 * mlp, 3 * states * width)
+    values = max((states + 3) * width + 2 * mlp, 3 * states * width)
+    if cuda_graphs:  # their pool beside a new bucket's plain run, their output, and its copy
+        values = 2 * (values + states * width)
+    return tokens * dtype.itemsize * values

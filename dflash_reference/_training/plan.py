@@ -24,12 +24,13 @@ from .._drafters.position_weights import PositionWeights, position_weights
 from .._settings.recipes import RECIPES, Recipe
 from .._settings.training import SLIDING_WINDOW, WARMUP_RATIO, TrainConfig
 from .._target.info import TargetInfo
-from .._target.placement import Placement, place, room_on, weight_bytes
+from .._target.placement import Placement
 from .drafter_shape import drafter_config
-from .memory import DrafterMemory, pass_bytes
+from .memory import DrafterMemory
 from .optimizer import learning_rate_at
 from .packing import Document, ShapeBuckets, assign_largest_first
 from .step_options import choose_step_options
+from .target_options import choose_target_options
 from .warm_start import check_mask_token
 
 _log = logging.getLogger(__name__)
@@ -110,7 +111,8 @@ class Plan(Hardware):
     drafter_dtype: torch.dtype
     buckets: ShapeBuckets
     fp8: str
-    cuda_graphs: bool
+    cuda_graphs: bool  # for the drafter
+    target_graphs: bool
     target_tokens: int  # that one pass of a target takes, unless a sample is longer
     position_weights: PositionWeights
     bytes_per_token: int
@@ -194,21 +196,17 @@ class Plan(Hardware):
         where = f"in {dtype_name(self.target_dtype)}, on {', '.join(map(str, self.target_devices))}"
         if self.config.hidden_states:
             where = f"without its layers, and {len(self.target_devices)} threads that read states"
+        graphs = ("off", "for the drafter", "for both")[self.cuda_graphs + self.target_graphs]
         return (
             f"Target: {self.target.name} {where}; taps {list(drafter.target_layer_ids)}\n"
             f"Drafter: {drafter.architecture}, depth {len(drafter.layer_types)}, "
             f"block size {drafter.block_size}, "
             f"{'compiled' if self.compile_layers else 'eager'} layers in "
             f"{dtype_name(self.drafter_dtype)}, on {', '.join(map(str, self.drafter_devices))}\n"
-            f"Step: FP8 {self.fp8}, CUDA graphs {'on' if self.cuda_graphs else 'off'}\n"
+            f"Step: FP8 {self.fp8}, CUDA graphs {graphs}\n"
             f"Run: {self.schedule.steps} steps of {self.batch_size} samples, up to "
             f"{self.recipe.anchors} anchors each; queue of {self.queue_bytes / GIB:.2g} GiB"
         ) + processes
-
-
-def _pass_tokens(devices: list[torch.device]) -> int:
-    """Launching a pass takes the GIL equally long at any length, so many threads take long ones."""
-    return RECIPES[devices[0].type].target_tokens * min(math.ceil(len(devices) / 2), 3)
 
 
 def make_plan(
@@ -221,7 +219,7 @@ def make_plan(
 ) -> Plan:
     """Plan a run over `samples`. `continued` is the shape of a stored drafter."""
     recipe, launch, batch_size = hardware.recipe, hardware.launch, hardware.batch_size
-    target_devices, drafter_devices = hardware.target_devices, hardware.drafter_devices
+    drafter_devices = hardware.drafter_devices
     if continued and not first_step:
         check_mask_token(continued, samples)
     drafter = continued or drafter_config(config, recipe, target, samples)
@@ -238,19 +236,17 @@ def make_plan(
     longest_sample = max(samples.lengths)
     most_tokens = max(steps - first_step, 1) * own_batch * longest_sample
     buckets, fp8, cuda_graphs = choose_step_options(config, hardware, drafter, samples)
-    target_dtype = resolve_dtype(config.dtype, target_devices[0])
-    placements = [Placement(device, target_dtype) for device in target_devices]
-    if target_devices[0].type == "cuda":
-        memory = DrafterMemory(config, drafter, buckets, drafter_dtype, drafter_devices)
-        longest_pass = max(_pass_tokens(target_devices), longest_sample)
-        activations = pass_bytes(target, min(longest_pass, most_tokens), states, target_dtype)
-
-        def room(gpu: torch.device) -> int:
-            return room_on(gpu, activations + memory.on(gpu), config.target_gib)
-
-        placements = place(weight_bytes(target, target_dtype), target_devices, target_dtype, room)
-        target_devices = [placement.device for placement in placements]
-    target_tokens = _pass_tokens(target_devices)
+    placements, target_tokens, target_graphs = choose_target_options(
+        config,
+        target,
+        hardware.target_devices,
+        longest_sample=longest_sample,
+        most_tokens=most_tokens,
+        states=states,
+        drafter_bytes=DrafterMemory(config, drafter, buckets, drafter_dtype, drafter_devices).on,
+        wants_graphs=cuda_graphs and not config.hidden_states,
+    )
+    target_devices = [placement.device for placement in placements]
     if config.hidden_states:
         target_tokens = min(_READER_TOKENS, own_batch * longest_sample)
     target_tokens = min(target_tokens, most_tokens)
@@ -273,11 +269,12 @@ def make_plan(
         longest_sample=longest_sample,
         schedule=schedule,
         steps=range(first_step, steps),
-        target_dtype=target_dtype,
+        target_dtype=placements[0].dtype,
         drafter_dtype=drafter_dtype,
         buckets=buckets,
         fp8=fp8,
         cuda_graphs=cuda_graphs,
+        target_graphs=target_graphs,
         target_tokens=min(target_tokens, queue_bytes // bytes_per_token // passes),
         position_weights=position_weights(weighting, drafter.block_size, config.loss_decay),
         bytes_per_token=bytes_per_token,

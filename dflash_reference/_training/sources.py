@@ -12,8 +12,9 @@ from .._base.devices import GIB, make_current
 from .._concurrency.streams import Event, SideStream, Span
 from .._data.token_store import TokenStore
 from .._decoding.answering import AnswerWithStates
+from .._target.graphed_taps import GraphedTapReader, PassLimits, can_graph_passes
 from .._target.model import HiddenStates, Target
-from .._target.taps import TapReader, make_fuser
+from .._target.taps import Fuse, TapReader, make_fuser
 from .plan import Plan
 
 _log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ class LiveTarget:
         make_current(self._reader.device)
         if self._reader.device.type == "cuda":  # kernels are tuned for their first call's length
             length = max(plan.target_tokens if self._reader.packs else 0, plan.longest_sample)
-            self._reader.read([np.resize(plan.samples[0].ids, length)])
+            ids, longest = np.resize(plan.samples[0].ids, length), plan.longest_sample
+            self._reader.read(np.split(ids, range(longest, length, longest)))
 
     def read(self, indices: list[int]) -> list[QueueItem]:
         plan, device = self._plan, self._reader.device
@@ -96,12 +98,25 @@ def live_sources(
     plan: Plan, targets: Mapping[torch.device, Target], known: Sequence[AnswerWithStates] = ()
 ) -> list[HiddenStateSource]:
     """Open the live target behind a cache in memory, which starts with the `known` answers."""
-    taps, soft = plan.drafter.target_layer_ids, plan.config.labels == "target"
     fuse = make_fuser() if plan.compile_target else None
-    readers = [TapReader(targets[device], taps, soft, fuse) for device in plan.target_devices]
+    readers = [_open_reader(plan, targets[device], fuse) for device in plan.target_devices]
     if shortcoming := readers[0].shortcoming:
         _log.warning("The target is slow: %s. --keep-gib spares it later epochs.", shortcoming)
     return with_memory(plan, [LiveTarget(plan, reader) for reader in readers], known)
+
+
+def _open_reader(plan: Plan, target: Target, fuse: Fuse | None) -> TapReader:
+    arguments = target, plan.drafter.target_layer_ids, plan.config.labels == "target", fuse
+    if not plan.target_graphs:
+        return TapReader(*arguments)
+    if not can_graph_passes(target):
+        _log.info("The target runs without CUDA graphs, which need packing and flash attention")
+        return TapReader(*arguments)
+    tokens = max(plan.target_tokens, plan.longest_sample)
+    usual = tokens * len(plan.samples) // sum(plan.samples.lengths)
+    # Each empty document costs attention a little, so rare passes of short ones are split.
+    limits = PassLimits(tokens, plan.longest_sample, documents=2 * usual + 4)
+    return GraphedTapReader(*arguments, limits=limits)
 
 
 def with_memory(

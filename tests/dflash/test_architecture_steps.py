@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dflash_reference._drafters.cross_entropy import MOST_LOGITS
+from dflash_reference._drafters.dflash2.convolution import convolve
 from dflash_reference._drafters.dflash2.selector import top_k
 from dflash_reference._drafters.masks import Blocks
 from dflash_reference._drafters.objective import Chunk
@@ -149,6 +150,42 @@ def test_the_grouped_top_k_is_torchs(columns):
     values, at = top_k(logits, 16)
     assert torch.equal(at.sort().values, logits.topk(min(16, columns)).indices.sort().values)
     assert torch.equal(values, logits.gather(1, at))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("columns", "k"), [(5, 16), (2048, 16), (4097, 5), (151936, 16)])
+def test_the_top_k_kernel_is_torchs(columns, k, dtype):
+    from dflash_reference._drafters.dflash2 import kernels
+
+    torch.manual_seed(0)
+    logits = torch.randn(9, columns, device="cuda", dtype=dtype)
+    logits[0, ::2048] += 9  # several in one lane
+    logits[1], logits[2] = 0, torch.nan
+    values, at = kernels.top_k(logits, k)
+    expected = logits.topk(min(k, columns)).values
+    torch.testing.assert_close(values.sort(descending=True).values, expected, equal_nan=True)
+    torch.testing.assert_close(values, logits.gather(1, at), equal_nan=True)
+    assert at[[0, 1, 3]].sort().values.diff().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(5, 12, 2, 20, 16), (3, 4, 3, 3, 6), (3, 2, 4, 5, 1)])
+def test_the_convolutions_kernel_gives_autograds_gradients(shape):
+    blocks, size, kernel, groups, group = shape
+    torch.manual_seed(0)
+    shapes = (
+        (blocks * size, groups * group),
+        (kernel, groups, group),
+        (blocks, size, kernel, groups),
+    )
+    inputs = [torch.randn(each, requires_grad=True) for each in shapes]
+    by_output = torch.randn(shapes[0])
+    found, expected = (
+        torch.autograd.grad(convolve(*(each.to(at) for each in inputs)).cpu(), inputs, by_output)
+        for at in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.gpu

@@ -12,12 +12,14 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import torch_threadsafe_compile
 from dflash_reference import InputError, evaluate, train
+from dflash_reference._concurrency.cuda_graphs import GraphRecorder
 from dflash_reference._target.model import Target
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.workers import DrafterWorker, TargetWorker
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
 from torch_threadsafe_compile._proof.races.support import keep_cuda_stand_in_alive
 
+from .runs import after_each_call
 from .tiny import read_metrics, write_rows
 
 
@@ -96,6 +98,28 @@ def test_gpu_threads_match_one_cpu_thread(configure_varied, tmp_path, changes):
         assert '"cat": "kernel"' in (config.out / "trace.json").read_text()
     result = evaluate(config.out / "drafter", config.data, limit=1, device="cuda", dtype="float32")
     assert result.identical == 1.0
+
+
+def train_and_count_captures(config):
+    threads = []
+    after_each_call(
+        pytest.MonkeyPatch(),
+        GraphRecorder,
+        "capture",
+        lambda *_: threads.append(threading.current_thread().name),
+    )
+    train(config)
+    return set(threads)
+
+
+@pytest.mark.gpu
+def test_target_and_drafter_threads_replay_graphs_beside_each_other(configure_varied):
+    devices = {"target_devices": ["cuda:0"] * 2, "drafter_devices": ["cuda:0"] * 2}
+    graphed = configure_varied(dtype="bfloat16", queue_gib=1e-3, steps=16, **devices)
+    threads = in_fresh_process(train_and_count_captures, graphed)
+    assert threads == {"target-0", "target-1", "drafter-0", "drafter-1"}
+    train(eager := configure_varied(steps=16))
+    assert losses(graphed) == pytest.approx(losses(eager), rel=0.02)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._target.placement import place, place_for_decoding
 
-from .runs import assert_same_result, resume, train_until
+from .runs import assert_same_result, plan_for, resume, train_until
 from .tiny import read_metrics
 
 GPUS = [torch.device("cuda", index) for index in range(5)]
@@ -149,3 +149,24 @@ def test_a_dry_run_plans_for_gpus_that_this_machine_lacks(target_folder, data, t
     assert cli.run(["train", *map(str, files), *flags.split()]) == 0
     places = re.findall(r"(?m)^(\S+): [\d,]", capsys.readouterr().out)
     assert places == ["Steps", "cuda:20", "cuda:21", "cuda:22", "Host", "Disk"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "has_graphs"),
+    [
+        ("qwen3", {}, True),
+        ("qwen3_5", {}, True),
+        ("qwen3_moe", {}, False),
+        ("gpt2", {}, False),
+        ("qwen3", {"dtype": "float32"}, False),
+        ("qwen3", {"cuda_graphs": False}, False),
+        ("qwen3", {"target_gib": 1e-4}, False),
+    ],
+)
+def test_a_dense_target_that_fits_replays_graphs(
+    configure, target_folder, kind, changes, has_graphs
+):
+    devices = {"target_devices": ["cuda:20", "cuda:21"], "drafter_devices": ["cuda:22"]}
+    settings = {"dtype": "bfloat16", "cuda_graphs": True, "compile": True, **devices, **changes}
+    plan = plan_for(configure(target=target_folder(kind), dry_run=True, **settings))
+    assert plan.target_graphs == has_graphs

@@ -7,12 +7,16 @@ import pytest
 import torch
 
 from dflash_reference._concurrency.compiling import compiler_settings
+from dflash_reference._target import graphed_taps
 from dflash_reference._target import kernels as bindings
+from dflash_reference._target import taps as tap_reading
+from dflash_reference._target.graphed_taps import GraphedTapReader, PassLimits, can_graph_passes
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._target.placement import Placement
 from dflash_reference._target.taps import TapReader, make_fuser
 
+from .test_step import Rerun
 from .tiny import distance
 
 CPU = torch.device("cpu")
@@ -111,6 +115,53 @@ def test_packed_on_a_gpu_with_no_synchronization(target_folder, monkeypatch, kin
             torch.cuda.set_sync_debug_mode("default")
         assert max(map(distance, first[1], second[1])) < 0.01
         check_reader(reader, plain, [2, 0], (130, 3, 70), 0.15)
+
+
+LIMITS = PassLimits(tokens=600, document_tokens=300, documents=3)
+# The largest, a smaller bucket three times, a full bucket, and too many documents.
+PASSES = [(300, 300), (70, 2), (1, 65, 129), (200,), (256, 256), (300, 290), (9, 300, 3, 65, 4)]
+
+
+def plain_varlen_attention(query, key, value, starts, _starts, longest, *_, scale):
+    lengths = starts.diff().tolist()
+    assert max(lengths) <= longest
+    parts = zip(
+        *(each.transpose(0, 1).split(lengths, 1) for each in (query, key, value)), strict=True
+    )
+    options = {"is_causal": True, "scale": scale, "enable_gqa": True}
+    outputs = [torch.nn.functional.scaled_dot_product_attention(*each, **options) for each in parts]
+    return (torch.cat(outputs, 1).transpose(0, 1),)
+
+
+def test_passes_in_static_buffers_give_each_document_its_own_states(target_folder, monkeypatch):
+    monkeypatch.setattr(graphed_taps, "GraphRecorder", Rerun)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(tap_reading, "has_flash_attention", lambda *_: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", plain_varlen_attention)
+    target = Target.load(TargetInfo(target_folder("qwen3")), Placement(CPU, torch.float32))
+    reader = GraphedTapReader(target, [2, 0], True, limits=LIMITS)
+    first = reader.read(documents(*PASSES[0]))[0][0]
+    kept = first.clone()
+    for lengths in PASSES[1:]:
+        check_reader(reader, target, [2, 0], lengths, 1e-4)
+    assert list(reader._graphs) == [768, 256, 512]
+    assert torch.equal(first, kept)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3", pytest.param("qwen3_5", marks=needs_fla)])
+def test_replayed_passes_equal_launched_ones(target_folder, kind):
+    placement = Placement(torch.device("cuda", 0), torch.bfloat16)
+    target = Target.load(TargetInfo(target_folder(kind)), placement)
+    assert can_graph_passes(target)
+    arguments = target, [2, 0], True, make_fuser()
+    plain, graphed = TapReader(*arguments), GraphedTapReader(*arguments, limits=LIMITS)
+    with compiler_settings(threads=1):
+        replayed = [graphed.read(documents(*lengths)) for lengths in PASSES]
+        for lengths, results in zip(PASSES, replayed, strict=True):
+            for found, expected in zip(results, plain.read(documents(*lengths)), strict=True):
+                assert max(map(distance, found, expected)) < 0.02
+    assert list(graphed._graphs) == [768, 256, 512]
 
 
 @pytest.mark.gpu

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers import Attend, KeysValues, Layer, attend
 from ..linear import Linear
 from ..rope import Rotation
 from .config import DFlash2Config
+from .convolution import convolve
 
 
 class DynamicConvolutions(nn.Module):
@@ -28,19 +28,10 @@ class DynamicConvolutions(nn.Module):
 
     def forward(self, slots: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         shape = 2, self.kernel_size, self.groups
-        dynamic = self.kernel_projection(slots).view(-1, self.block_size, *shape, 1)
+        dynamic = self.kernel_projection(slots).view(-1, self.block_size, *shape)
         base = self.base_kernel.view(*shape, -1)
-        output = sublayer(self._convolve(slots, base[0], dynamic[:, :, 0]))
-        return self._convolve(output, base[1], dynamic[:, :, 1])
-
-    def _convolve(self, slots: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
-        """`base` is [kernel, groups, group], and `dynamic` [blocks, slots, kernel, groups, 1]."""
-        blocks = slots.view(-1, self.block_size, *base.shape[1:])
-        total = (base[0] + dynamic[:, :, 0]) * blocks
-        for back in range(1, self.kernel_size):
-            earlier = F.pad(blocks, (0, 0, 0, 0, back, 0))[:, : self.block_size]
-            total = total.addcmul(base[back] + dynamic[:, :, back], earlier)
-        return total.reshape(slots.shape)
+        output = sublayer(convolve(slots, base[0], dynamic[:, :, 0]))
+        return convolve(output, base[1], dynamic[:, :, 1])
 
 
 class DFlash2Layer(Layer):

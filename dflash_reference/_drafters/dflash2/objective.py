@@ -12,6 +12,14 @@ from .model import DFlash2Drafter
 from .selector import top_k
 
 
+def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    if not logits.is_cuda:
+        return top_k(logits, k)
+    from . import kernels  # training on a GPU needs Triton anyway
+
+    return kernels.top_k(logits, k)
+
+
 class DFlash2Objective(DFlashObjective):
     def loss(
         self,
@@ -26,7 +34,7 @@ class DFlash2Objective(DFlashObjective):
         found: list[list[Tensor]] = []
 
         def note_candidates(logits: Tensor, teacher: Tensor | None) -> None:
-            values, rows = top_k(logits, count)
+            values, rows = _top_k(logits, count)
             found.append([values, rows, *([] if teacher is None else [teacher.gather(1, rows)])])
 
         labels, transform = self._labels(chunk, final), drafter.transform
