@@ -64,13 +64,15 @@ def compare_pipelines(folder: Path) -> None:
 
 
 def warm_pipeline(plan: Plan, target: Target) -> Pipeline:
-    """Build a pipeline and run it once, so that later runs compile, record and pin nothing."""
+    """Build a pipeline and run it, so that later runs compile, record and pin nothing."""
     sources = live_sources(plan, {target.device: target})
     weights = random_weights(plan.drafter)
     pipeline = Pipeline(plan, sources, target.embed_and_head, first_weights=weights)
     time_run(pipeline)
     for worker in pipeline.target_workers + pipeline.drafter_workers:
         worker.warm_up = lambda: None
+    if plan.target_graphs:  # a bucket is captured when it comes again
+        time_run(pipeline)
     return pipeline
 
 
