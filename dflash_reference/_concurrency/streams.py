@@ -20,6 +20,8 @@ _PIECE_BYTES = 2**24
 
 
 def in_pieces(matrix: Tensor) -> tuple[Tensor, ...]:
+    if matrix.nbytes <= _PIECE_BYTES:
+        return (matrix,)
     return matrix.split(max(_PIECE_BYTES // matrix[0].nbytes, 1))  # type: ignore[no-any-return]
 
 
@@ -91,14 +93,14 @@ class SideStream:
 
     def upload(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
         """Join host tensors on the device, padded with zeros to `rows`. Call `join` before use."""
-        length = sum(map(len, parts))
+        lengths = [part.shape[0] for part in parts]
         with self.current():
-            shape = (rows or length, *parts[0].shape[1:])
+            shape = (rows or sum(lengths), *parts[0].shape[1:])
             whole = torch.empty(shape, dtype=parts[0].dtype, device=self.device)
-            for place, part in zip(whole[:length].split(list(map(len, parts))), parts, strict=True):
+            *places, padding = whole.split_with_sizes([*lengths, shape[0] - sum(lengths)])
+            for place, part in zip(places, parts, strict=True):
                 place.copy_(part.pin_memory() if self._stream else part, non_blocking=True)
-            if length < len(whole):
-                whole[length:] = 0
+            padding.zero_()
         if self._stream:
             whole.record_stream(torch.cuda.current_stream(self.device))
         return whole

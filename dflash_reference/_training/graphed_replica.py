@@ -5,10 +5,10 @@ gradients, and the context's backward. They meet in buffers at fixed addresses.
 """
 
 import functools
+import itertools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +19,7 @@ from .._drafters.config import DrafterConfig
 from .._drafters.cross_entropy import ROW_MULTIPLE, LinearCrossEntropy
 from .._drafters.masks import Blocks
 from .._drafters.objective import Chunk, Objective
+from .packing import Pack
 from .replica import Replica, StepFunctions
 
 
@@ -27,17 +28,19 @@ class _StaticChunk:
 
     def __init__(self, blocks: int, drafts: int, device: torch.device) -> None:
         scored = math.ceil(blocks * drafts / ROW_MULTIPLE) * ROW_MULTIPLE
-        self._sizes = [blocks] * 3 + [scored, scored, scored // 2, scored]
-        self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
-        *fields, rows, labels, weights, previous = self._buffer.split(self._sizes)
+        sizes = [blocks] * 3 + [scored, scored, scored // 2, scored]
+        self._starts = [0, *itertools.accumulate(sizes[:-1])]
+        self._buffer = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+        *fields, rows, labels, weights, previous = self._buffer.split(sizes)
         self.chunk = Chunk(Blocks(*fields), rows, labels, weights.view(torch.float32), previous)
 
     def fill(self, chunk: Chunk) -> None:
         """Copy a chunk from the host. Its padding scores the first anchor, with weight 0."""
-        host = torch.zeros(len(self._buffer), dtype=torch.int64, pin_memory=self._buffer.is_cuda)
-        places = np.split(host.numpy(), np.cumsum(self._sizes[:-1]))
-        for place, field in zip(places, (*chunk.blocks, *chunk[1:]), strict=True):
-            place.view(field.numpy().dtype)[: len(field)] = field.numpy()
+        host = torch.empty(self._buffer.shape, dtype=torch.int64, pin_memory=self._buffer.is_cuda)
+        array, fields = host.numpy(), map(Tensor.numpy, (*chunk.blocks, *chunk[1:]))
+        array[:] = 0  # torch would wake its thread pool for this
+        for start, field in zip(self._starts, fields, strict=True):
+            array[start:].view(field.dtype)[: len(field)] = field
         self._buffer.copy_(host, non_blocking=True)
 
 
@@ -63,9 +66,8 @@ class GraphedReplica(Replica):
         self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
         super()._note_written(list(self.written))  # the first pack must follow these buffers too
 
-    def _run(
-        self, taps: Tensor, positions: Tensor, final: Tensor | None, chunks: list[Chunk]
-    ) -> Span:
+    def _run(self, pack: Pack, taps: Tensor, final: Tensor | None) -> Span:
+        positions, chunks = pack
         rows, sizes = len(taps), [len(chunk.blocks.anchors) for chunk in chunks]
         shapes = {("forward", rows), *(("chunk", size) for size in sizes)}
         if is_known := shapes <= self._seen:
@@ -77,7 +79,9 @@ class GraphedReplica(Replica):
             self._uploads.join()
             start = Event(self.device)
             super()._before_running([self._drafter])
-            self._taps[:rows], self._positions[:rows] = taps, positions
+            self._taps[:rows] = taps
+            pinned = positions.pin_memory() if taps.is_cuda else positions
+            self._positions[:rows].copy_(pinned, non_blocking=True)
             if final is not None:
                 if self._final is None:
                     self._final = final.new_zeros(len(self._taps), final.shape[1])

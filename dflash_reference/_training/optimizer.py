@@ -60,7 +60,8 @@ def _optimizers(
     # Only matrices decay: a norm's weight or a convolution's kernel belongs near 1, not 0.
     matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() == 2]}
     others = {"params": [each for each in weights if each.dim() != 2], "weight_decay": 0.0}
-    adamw = torch.optim.AdamW([matrices, others], weight_decay=weight_decay, fused=True)
+    groups = [matrices, others] if weight_decay else [{"params": weights}]  # each costs launches
+    adamw = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
     chosen: dict[str, torch.optim.Optimizer] = dict.fromkeys(shard, adamw)
     if hidden:
         chosen.update(dict.fromkeys(hidden, Muon(hidden.values(), weight_decay)))
@@ -226,7 +227,9 @@ class ShardedOptimizer:
             for other in others:
                 events = {other.written[name] for name in names}
                 with self._on_side_streams(rank, other, written, *events):
-                    theirs = [other.gradients[name].to(own.device) for name in names]
+                    theirs = [other.gradients[name] for name in names]
+                    if other.device != own.device:
+                        theirs = [gradient.to(own.device) for gradient in theirs]
                     torch._foreach_add_([own.gradients[name] for name in names], theirs)
         for replica in self._replicas:
             replica.last_written.wait(own.device)
@@ -250,7 +253,9 @@ class ShardedOptimizer:
     def _on_side_streams(self, rank: int, source: Replica, *after: Event) -> Iterator[None]:
         """Make both devices' side streams current: torch copies on the source's, and syncs both."""
         streams, device = self._side_streams[rank], self._replicas[rank].device
-        with streams[source.device].current(), streams[device].current():
+        with contextlib.ExitStack() as current:
+            for each in dict.fromkeys((source.device, device)):
+                current.enter_context(streams[each].current())
             for event in after:
                 event.wait(device)
             yield

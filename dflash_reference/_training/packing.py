@@ -102,16 +102,21 @@ class Packer:
             chunks.append(_chunk(blocks[:, part], size, [each[part] for each in targets]))
             done += size
         positions = np.arange(len(ids)) - starts.repeat(lengths)
-        positions = np.pad(positions, (0, self.buckets.context_for(len(ids)) - len(ids)))
-        return Pack(torch.from_numpy(positions), chunks)
+        return Pack(_padded(positions, self.buckets.context_for(len(ids))), chunks)
+
+
+def _padded(array: np.ndarray, length: int) -> Tensor:
+    """Pad with zeros, in a tenth of `np.pad`'s time."""
+    padded = np.zeros(length, array.dtype)
+    padded[: len(array)] = array
+    return torch.from_numpy(padded)
 
 
 def _chunk(blocks: Indices, size: int, targets: list[np.ndarray]) -> Chunk:
     """Pad a chunk with unscored blocks, and its scores with the first anchor's, of weight 0."""
     (scored, *fields), count = targets, blocks.shape[1]
-    blocks = np.pad(blocks, ((0, 0), (0, size - count)), mode="edge")
+    blocks = blocks.take(np.arange(size), 1, mode="clip")
     blocks[:2, count:] = blocks[1, -1] // TILE * TILE  # an empty context, which touches no tile
     slots = np.flatnonzero(scored), *(field[scored] for field in fields)
-    spare = -len(slots[0]) % ROW_MULTIPLE
-    padded = (torch.from_numpy(np.pad(field, (0, spare))) for field in slots)
-    return Chunk(Blocks(*torch.from_numpy(blocks)), *padded)
+    length = math.ceil(len(slots[0]) / ROW_MULTIPLE) * ROW_MULTIPLE
+    return Chunk(Blocks(*map(torch.from_numpy, blocks)), *(_padded(each, length) for each in slots))

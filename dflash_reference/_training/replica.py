@@ -129,12 +129,11 @@ class Replica:
         taps = upload([piece for each in states for piece in each.taps], rows)
         finals = [piece for each in states for piece in each.final]
         final = upload(finals, rows) if finals else None
-        return self._run(taps, upload([pack.positions]), final, pack.chunks)
+        return self._run(pack, taps, final)
 
-    def _run(
-        self, taps: Tensor, positions: Tensor, final: Tensor | None, chunks: list[Chunk]
-    ) -> Span:
-        chunks = [chunk.map(lambda field: self._uploads.upload([field])) for chunk in chunks]
+    def _run(self, pack: Pack, taps: Tensor, final: Tensor | None) -> Span:
+        positions = self._uploads.upload([pack.positions])
+        chunks = [chunk.map(lambda field: self._uploads.upload([field])) for chunk in pack.chunks]
         self._uploads.join()
         start = Event(self.device)
         context = self._context_forward(taps, positions)
@@ -225,5 +224,6 @@ class Replica:
         self.written.update(dict.fromkeys(names, Event(self.device)))
 
     def reset(self) -> None:
-        torch._foreach_zero_([self.loss, self.loss_weight, *self.gradients.values()])
+        torch._foreach_zero_([self.loss, self.loss_weight])
+        torch._foreach_zero_(list(self.gradients.values()))  # mixed dtypes would go one by one
         self._note_written(list(self.written))

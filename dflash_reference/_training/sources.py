@@ -58,13 +58,20 @@ class LiveTarget:
         documents = [plan.samples[index].ids for index in indices]
         start = Event(device)
         results = self._reader.read(documents)
-        end, tokens, items = Event(device), sum(map(len, documents)), []
-        for document, parts in zip(documents, results, strict=True):
-            wanted = [part.to(plan.drafter_dtype) for part in parts if part is not None]
-            copies, arrival = self._downloads.download(wanted)
-            work = Span(start, end, len(document) / tokens)
-            items.append(QueueItem(HiddenStates(*copies), arrival, work))
-        return items
+        end, tokens = Event(device), sum(map(len, documents))
+        wanted = [
+            part.to(plan.drafter_dtype) for each in results for part in each if part is not None
+        ]
+        copies, arrival = self._downloads.download(wanted)
+        count = len(copies) // len(documents)
+        return [
+            QueueItem(
+                HiddenStates(*copies[at * count : (at + 1) * count]),
+                arrival,
+                Span(start, end, len(document) / tokens),
+            )
+            for at, document in enumerate(documents)
+        ]
 
 
 @dataclass(frozen=True)

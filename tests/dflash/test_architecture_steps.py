@@ -170,6 +170,18 @@ def test_the_top_k_kernel_is_torchs(columns, k, dtype):
 
 
 @pytest.mark.gpu
+def test_the_kernel_for_weighted_rows_is_torchs_embedding_bag():
+    from dflash_reference._drafters.dflash2 import kernels
+
+    torch.manual_seed(0)
+    total, weights = torch.randn(7, 1100, device="cuda"), torch.randn(7, 11, device="cuda")
+    table, rows = torch.randn(1100, 50, device="cuda").T, torch.randint(50, (7, 11), device="cuda")
+    expected = total + F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+    kernels.add_weighted_rows(total, table, rows, weights)
+    torch.testing.assert_close(total, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(5, 12, 2, 20, 16), (3, 4, 3, 3, 6), (3, 2, 4, 5, 1)])
 def test_the_convolutions_kernel_gives_autograds_gradients(shape):
     blocks, size, kernel, groups, group = shape

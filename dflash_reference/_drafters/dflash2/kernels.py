@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE_ROWS, _TILE_COLUMNS, _WARPS = 16, 256, 4
-_LANES = 2048
+_TILE_ROWS, _TILE_COLUMNS = 16, 64
+_LANES, _BAG_COLUMNS = 2048, 1024
 
 
 def convolution_gradients(
@@ -22,7 +22,7 @@ def convolution_gradients(
     _convolution_gradients[grid](
         *(by_output, slots, base, dynamic, by_slots, by_base, by_dynamic, len(slots)),
         *(dynamic.shape[1], kernel, groups, group, _TILE_ROWS, tile_groups, padded),
-        num_warps=_WARPS,
+        num_warps=1,  # with more, the sums over rows go through shared memory, at half the speed
     )
     return by_slots, by_base.sum(0).to(base.dtype), by_dynamic
 
@@ -71,6 +71,41 @@ def _convolution_gradients(
         fixed = tl.load(base + back * WIDTH + column, is_column, 0.0)
         total += (fixed.to(tl.float32) + varying.to(tl.float32)) * later.to(tl.float32)
     tl.store(by_slots + at, total, exists)
+
+
+def add_weighted_rows(total: Tensor, table: Tensor, rows: Tensor, weights: Tensor) -> None:
+    """Add to each row of `total` its `rows` of `table`, times their `weights`."""
+    grid = len(total), triton.cdiv(total.shape[1], _BAG_COLUMNS)
+    strides = *total.stride(), *table.stride()
+    _add_weighted_rows[grid](
+        *(total, table, rows.contiguous(), weights.contiguous()),
+        *(*strides, total.shape[1], rows.shape[1], _BAG_COLUMNS),
+    )
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _add_weighted_rows(
+    total: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    weights: tl.tensor,
+    total_row_stride: tl.tensor,
+    total_column_stride: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_column_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total += row * total_row_stride + column * total_column_stride
+    table += column * table_column_stride
+    sums = tl.load(total, column < WIDTH).to(tl.float32)
+    for member in tl.range(COUNT, loop_unroll_factor=8):
+        at = row * COUNT + member
+        part = tl.load(table + tl.load(rows + at) * table_row_stride, column < WIDTH)
+        sums += tl.load(weights + at).to(tl.float32) * part.to(tl.float32)
+    tl.store(total, sums, column < WIDTH)
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

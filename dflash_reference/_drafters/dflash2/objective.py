@@ -20,6 +20,15 @@ def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return kernels.top_k(logits, k)
 
 
+def _add_weighted_rows(total: Tensor, table: Tensor, rows: Tensor, weights: Tensor) -> None:
+    if not total.is_cuda:
+        total += F.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+        return
+    from . import kernels
+
+    kernels.add_weighted_rows(total, table, rows, weights)
+
+
 class DFlash2Objective(DFlashObjective):
     def loss(
         self,
@@ -53,5 +62,5 @@ class DFlash2Objective(DFlashObjective):
 
         slope = transform.slope(values)
         by_logit = by_score if slope is None else by_score * slope
-        gradient += F.embedding_bag(rows, frozen.head, per_sample_weights=by_logit, mode="sum")
+        _add_weighted_rows(gradient, frozen.head, rows, by_logit)
         return Loss(losses @ weights, weight, [hidden, pairs], [gradient, by_score])
