@@ -72,6 +72,8 @@ def measure(folder: Path, flags: list[str]) -> None:
     for device, parts in expected.memory.items():
         is_gpu = device.type == "cuda"
         rows[str(device)] = parts, torch.cuda.max_memory_allocated(device) if is_gpu else peaks[0]
+        if is_gpu:  # which holds the pools of CUDA graphs
+            rows[f"{device}, reserved"] = parts, torch.cuda.max_memory_reserved(device)
     print_head(" ".join(sys.argv[1:]), "Place", "Predicted GiB", "Measured GiB", "Ratio")
     for place, (parts, measured) in rows.items():
         predicted = sum(parts.values())

@@ -23,7 +23,10 @@ def free_memory_for_graphs() -> None:
 
 
 class GraphRecorder:
-    """Owns the stream that one thread captures on. Graphs may be replayed on any stream."""
+    """Owns the stream that one thread captures on. Graphs may be replayed on any stream.
+
+    torch deals out 32 streams in turn, so recorders that work side by side must be made together.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -53,6 +56,23 @@ class GraphRecorder:
             finally:
                 graph.capture_end()
         return graph, output
+
+
+class RepeatedCall:
+    """Runs `work` on its first call, and replays it on later ones, into the same output."""
+
+    def __init__(self, work: Callable[[], Tensor], recorder: GraphRecorder) -> None:
+        self._work, self._recorder, self._has_run = work, recorder, False
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def __call__(self) -> Tensor:
+        if not self._has_run:
+            self._has_run = True
+            return self._work()
+        self._captured = self._captured or self._recorder.capture(self._work)
+        graph, output = self._captured
+        graph.replay()
+        return output
 
 
 class CapturedCall(NamedTuple):

@@ -64,7 +64,7 @@ class GraphedReplica(Replica):
         self._context_pool, self._chunk_pool = (torch.cuda.graph_pool_handle() for _ in range(2))
         self._seen: set[tuple[str, int]] = set()
         self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
-        super()._note_written(list(self.written))  # the first pack must follow these buffers too
+        self.note_all_written()  # the first pack must follow these buffers too
 
     def _run(self, pack: Pack, taps: Tensor, final: Tensor | None) -> Span:
         positions, chunks = pack
@@ -78,7 +78,9 @@ class GraphedReplica(Replica):
         with self._recorder.on_own_stream(self.last_written):
             self._uploads.join()
             start = Event(self.device)
-            super()._before_running([self._drafter])
+            for arrival in set(self.arrivals.values()):
+                arrival.wait(self.device)
+            self.arrivals.clear()
             self._taps[:rows] = taps
             pinned = positions.pin_memory() if taps.is_cuda else positions
             self._positions[:rows].copy_(pinned, non_blocking=True)
@@ -99,8 +101,7 @@ class GraphedReplica(Replica):
                     self._chunks[size].fill(chunk)
                     self._add_static_chunk(size)
                 self._context_backward(context, self._totals)
-            super()._note_written(list(self.written))
-            return Span(start, self.last_written)
+            return Span(start, self.note_all_written())
 
     def _capture(self, rows: int, sizes: list[int]) -> None:
         capture, graphs = self._recorder.capture, self._graphs
@@ -134,10 +135,6 @@ class GraphedReplica(Replica):
 
     def in_groups(self, names: list[str]) -> list[list[str]]:
         return [names]
-
-    def reset(self) -> None:
-        super().reset()
-        super()._note_written(list(self.written))
 
 
 def make_replica(

@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,10 @@ from .._concurrency.barrier import Barrier
 from .._concurrency.processes import Processes
 from .._concurrency.streams import Event, SideStream, Span
 from .._settings.training import WARMUP_RATIO
-from .muon import Muon, suits_muon
 from .packing import assign_largest_first
 from .replica import Replica
+from .shard import Shard
 
-_MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _UPDATE_TIMEOUT_SECONDS = 15.0
 
@@ -51,23 +50,6 @@ def learning_rate_at(
     return peak * (1 + math.cos(math.pi * (step + 1 - warm_up) / (steps + 1 - warm_up))) / 2
 
 
-def _optimizers(
-    shard: dict[str, Tensor], weight_decay: float, use_muon: bool
-) -> dict[str, torch.optim.Optimizer]:
-    """Give each weight its optimizer."""
-    hidden = {name: each for name, each in shard.items() if use_muon and suits_muon(name, each)}
-    weights = [each for name, each in shard.items() if name not in hidden]
-    # Only matrices decay: a norm's weight or a convolution's kernel belongs near 1, not 0.
-    matrices: dict[str, Any] = {"params": [each for each in weights if each.dim() == 2]}
-    others = {"params": [each for each in weights if each.dim() != 2], "weight_decay": 0.0}
-    groups = [matrices, others] if weight_decay else [{"params": weights}]  # each costs launches
-    adamw = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
-    chosen: dict[str, torch.optim.Optimizer] = dict.fromkeys(shard, adamw)
-    if hidden:
-        chosen.update(dict.fromkeys(hidden, Muon(hidden.values(), weight_decay)))
-    return chosen
-
-
 class ShardedOptimizer:
     """Every drafter thread calls `step` with its rank, and updates the weights that it owns.
 
@@ -84,6 +66,7 @@ class ShardedOptimizer:
         processes: Processes | None = None,
         weight_decay: float = 0.0,
         use_muon: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         self._replicas, self._processes = replicas, processes or Processes()
         self._summed, self._updated_all = Barrier(len(replicas)), Barrier(len(replicas))
@@ -91,14 +74,14 @@ class ShardedOptimizer:
         self._changed = threading.Condition()  # guards the next three
         self._steps, self._updating, self._is_torn = 0, 0, False
         sizes = {name: weights[name].numel() for name in sorted(weights)}
+        shares = assign_largest_first(sizes, len(replicas))
+        settings = len(replicas), weight_decay, use_muon, cuda_graphs
         self._shards = [
-            {name: weights[name].to(own.device, torch.float32, copy=True) for name in names}
-            for own, names in zip(replicas, assign_largest_first(sizes, len(replicas)), strict=True)
+            Shard(own, {name: weights[name] for name in names}, *settings)
+            for own, names in zip(replicas, shares, strict=True)
         ]
-        self._optimizers = [_optimizers(shard, weight_decay, use_muon) for shard in self._shards]
-        self._owners = {name: rank for rank, shard in enumerate(self._shards) for name in shard}
+        self._owners = {name: rank for rank, names in enumerate(shares) for name in names}
         self._updated = [Event(replica.device) for replica in replicas]
-        # Each rank's sum of squared gradients, its loss and the loss's weight, on its own device.
         self._partial_sums = [torch.zeros(3) for _ in replicas]
         devices = list(dict.fromkeys(replica.device for replica in replicas))
         self._side_streams = [{device: SideStream(device) for device in devices} for _ in replicas]
@@ -106,7 +89,7 @@ class ShardedOptimizer:
 
     @property
     def master_weights(self) -> dict[str, Tensor]:
-        return {name: weight for shard in self._shards for name, weight in shard.items()}
+        return {name: each for shard in self._shards for name, each in shard.masters.items()}
 
     @property
     def whole_step(self) -> int | None:
@@ -117,9 +100,9 @@ class ShardedOptimizer:
     def snapshot(self) -> dict[str, HostTensor]:
         """Copy the weights and moments to the host, beside other work but between two updates."""
         state, arrivals = {}, []
-        for shard, optimizers in zip(self._shards, self._optimizers, strict=True):
-            for name, master in shard.items():
-                own = optimizers[name].state[master]
+        for shard in self._shards:
+            for name, master in shard.masters.items():
+                own = shard.optimizers[name].state[master]
                 parts = {"weight": master} | {kind: own[kind] for kind in _MOMENTS if kind in own}
                 flat = list(map(torch.flatten, parts.values()))
                 copies, arrival = self._downloads[master.device].download(flat)
@@ -132,11 +115,11 @@ class ShardedOptimizer:
 
     def restore_moments(self, state: Mapping[str, Tensor], steps: int) -> None:
         self._steps = steps
-        for shard, optimizers in zip(self._shards, self._optimizers, strict=True):
-            for name, master in shard.items():
+        for shard in self._shards:
+            for name, master in shard.masters.items():
                 kinds = [kind for kind in _MOMENTS if f"{kind}/{name}" in state]
-                moments = {kind: state[f"{kind}/{name}"].to(master, copy=True) for kind in kinds}
-                optimizers[name].state[master] = {"step": master.new_full((), steps), **moments}
+                own = {kind: state[f"{kind}/{name}"].to(master, copy=True) for kind in kinds}
+                shard.optimizers[name].state[master] = {"step": master.new_full((), steps), **own}
 
     def abort(self) -> None:
         """Let no further update begin."""
@@ -155,18 +138,16 @@ class ShardedOptimizer:
     @safe_copies()
     def step(self, rank: int, learning_rate: float) -> Update:
         own, shard = self._replicas[rank], self._shards[rank]
-        gradients = [own.gradients[name] for name in shard]
         self._summed.wait()  # every replica has queued its whole backward pass
         start = self._add_others_gradients(rank)
         if self._processes.launch.size > 1:
             self._add_other_processes(rank)
-        norms = torch._foreach_norm(gradients) if gradients else [own.loss.new_zeros(())]
-        squares = torch.stack(norms).double().square().sum()
-        self._partial_sums[rank] = torch.stack([squares, own.loss, own.loss_weight])
+        self._partial_sums[rank] = shard.partial_sums()
 
         self._ready_to_update.wait()  # later work follows every reader of the gradients
         try:
-            figures = self._update(rank, gradients, learning_rate)
+            figures = shard.update(self._partial_sums, learning_rate).to("cpu", non_blocking=True)
+            self._updated[rank] = own.note_all_written()
             self._updated_all.wait()  # every shard's update is queued
             self._fetch_others_weights(rank)
         except BaseException:
@@ -178,27 +159,6 @@ class ShardedOptimizer:
                 self._updating -= 1
                 self._changed.notify_all()
         return Update(figures, learning_rate, Span(start, self._updated[rank]))
-
-    def _update(self, rank: int, gradients: list[Tensor], learning_rate: float) -> Tensor:
-        own, shard = self._replicas[rank], self._shards[rank]
-        parts = [sums.to(own.device) for sums in self._partial_sums]
-        squares, loss, total_weight = torch.stack(parts).sum(0)
-        norm = squares.sqrt() / total_weight
-        if gradients:
-            scale = _MAX_GRADIENT_NORM / norm.clamp(min=_MAX_GRADIENT_NORM) / total_weight
-            torch._foreach_mul_(gradients, scale.float())
-        for master, gradient in zip(shard.values(), gradients, strict=True):
-            master.grad = gradient
-        for optimizer in dict.fromkeys(self._optimizers[rank].values()):
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate
-            optimizer.step()
-        if shard:
-            torch._foreach_copy_([own.weights[name] for name in shard], list(shard.values()))
-        own.reset()
-        figures = torch.stack([loss / total_weight, norm]).to("cpu", non_blocking=True)
-        self._updated[rank] = Event(own.device)
-        return figures
 
     def _add_other_processes(self, rank: int) -> None:
         """All-reduce on the first thread, by name: other processes may shard differently."""
@@ -221,12 +181,14 @@ class ShardedOptimizer:
         """
         own = self._replicas[rank]
         others = [other for other in self._replicas if other is not own]
-        shard = filter(self._shards[rank].__contains__, own.written if others else ())
-        for written, group in itertools.groupby(shard, own.written.__getitem__):
-            names = list(group)
-            for other in others:
-                events = {other.written[name] for name in names}
-                with self._on_side_streams(rank, other, written, *events):
+        shard = filter(self._shards[rank].masters.__contains__, own.written if others else ())
+        with self._on_side_streams(rank):
+            for written, group in itertools.groupby(shard, own.written.__getitem__):
+                names = list(group)
+                written.wait(own.device)
+                for other in others:
+                    for event in {other.written[name] for name in names}:
+                        event.wait(own.device)
                     theirs = [other.gradients[name] for name in names]
                     if other.device != own.device:
                         theirs = [gradient.to(own.device) for gradient in theirs]
@@ -241,21 +203,22 @@ class ShardedOptimizer:
         """Copy in the other shards' weights beside the next forward, in the order of their use."""
         own = self._replicas[rank]
         foreign = [name for name in reversed(own.written) if self._owners[name] != rank]
-        for names in own.in_groups(foreign):  # backward wrote them last to first
-            for owner in {self._owners[name] for name in names}:
-                other, part = self._replicas[owner], [n for n in names if self._owners[n] == owner]
-                with self._on_side_streams(rank, other, self._updated[rank], self._updated[owner]):
+        with self._on_side_streams(rank):
+            for updated in self._updated:
+                updated.wait(own.device)
+            for names in own.in_groups(foreign):  # backward wrote them last to first
+                for owner in {self._owners[name] for name in names}:
+                    part = [name for name in names if self._owners[name] == owner]
                     ours: list[Tensor] = [own.weights[name] for name in part]
-                    torch._foreach_copy_(ours, [other.weights[name] for name in part])
-                    own.arrivals.update(dict.fromkeys(part, Event(own.device)))
+                    torch._foreach_copy_(
+                        ours, [self._replicas[owner].weights[name] for name in part]
+                    )
+                own.arrivals.update(dict.fromkeys(names, Event(own.device)))
 
     @contextlib.contextmanager
-    def _on_side_streams(self, rank: int, source: Replica, *after: Event) -> Iterator[None]:
-        """Make both devices' side streams current: torch copies on the source's, and syncs both."""
-        streams, device = self._side_streams[rank], self._replicas[rank].device
+    def _on_side_streams(self, rank: int) -> Iterator[None]:
+        """Make every device's side stream current: torch copies on the source's, and syncs both."""
         with contextlib.ExitStack() as current:
-            for each in dict.fromkeys((source.device, device)):
-                current.enter_context(streams[each].current())
-            for event in after:
-                event.wait(device)
+            for stream in self._side_streams[rank].values():
+                current.enter_context(stream.current())
             yield

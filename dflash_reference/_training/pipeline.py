@@ -72,6 +72,7 @@ class Pipeline:
             processes,
             config.weight_decay or 0.0,
             config.optimizer == "muon",
+            plan.cuda_graphs,
         )
         if state:
             self.optimizer.restore_moments(state, plan.steps.start)

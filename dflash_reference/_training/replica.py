@@ -223,7 +223,10 @@ class Replica:
             del self.written[name]
         self.written.update(dict.fromkeys(names, Event(self.device)))
 
-    def reset(self) -> None:
+    def note_all_written(self) -> Event:
+        self.written = dict.fromkeys(self.written, Event(self.device))
+        return self.last_written
+
+    def zero_sums(self) -> None:
         torch._foreach_zero_([self.loss, self.loss_weight])
         torch._foreach_zero_(list(self.gradients.values()))  # mixed dtypes would go one by one
-        self._note_written(list(self.written))

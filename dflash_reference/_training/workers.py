@@ -139,8 +139,8 @@ class DrafterWorker:
             anchors = np.linspace(0, length - 2, blocks).astype(np.intp)
             states = HiddenStates([taps] * (length // TILE), finals * (length // TILE))
             self.replica.accumulate(self.packer.pack([Document(sample, anchors)]), [states])
-        self.replica.reset()
-        Event(self.replica.device).synchronize()
+        self.replica.zero_sums()
+        self.replica.note_all_written().synchronize()
 
     def step(
         self,

@@ -17,7 +17,7 @@ from dflash_reference._base import tensor_files
 from dflash_reference._training import checkpoints
 from dflash_reference._training.checkpoints import Checkpointer, Checkpoints
 from dflash_reference._training.logs import Logs
-from dflash_reference._training.optimizer import ShardedOptimizer
+from dflash_reference._training.shard import Shard
 from tests.harness import ChildFailed, Gate, in_fresh_process, wait
 
 from .runs import after_each_call, assert_same_result, resume, saved_steps, train_until
@@ -39,7 +39,7 @@ def _train_and_die_at_change(config, fatal):
             os.kill(os.getpid(), signal.SIGKILL)
 
     hooks = [(os, "fsync"), (Path, "rename"), (Path, "replace"), (Logs, "add")]
-    for owner, name in (*hooks, (ShardedOptimizer, "_update")):
+    for owner, name in (*hooks, (Shard, "update")):
         after_each_call(patch, owner, name, count)
     # One save at a time, so that the changes come in a fixed order.
     after_each_call(patch, Checkpointer, "start", lambda self, *_: self.finish())

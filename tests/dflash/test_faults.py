@@ -1,5 +1,6 @@
 """However a run ends, it says why and can go on. A fixture checks that no thread is left."""
 
+import collections
 import gc
 import os
 import signal
@@ -21,6 +22,7 @@ from dflash_reference._training.logs import Logs
 from dflash_reference._training.optimizer import ShardedOptimizer
 from dflash_reference._training.replica import Replica
 from dflash_reference._training.run import TrainingRun
+from dflash_reference._training.shard import Shard
 from dflash_reference._training.validation import Validator
 from tests.harness import Gate, wait
 
@@ -32,7 +34,7 @@ STAGES = {
     "target": ("target-1", TapReader, "read"),
     "backward": ("drafter-1", Replica, "accumulate"),
     "gradient sum": ("drafter-0", ShardedOptimizer, "_add_others_gradients"),
-    "update": ("drafter-1", ShardedOptimizer, "_update"),
+    "update": ("drafter-1", Shard, "update"),
     "validation": ("MainThread", Validator, "score"),
     "metrics": ("MainThread", Logs, "sync"),
     "checkpoint": ("checkpoint", Checkpoints, "write"),
@@ -120,7 +122,7 @@ def _spoil_target(reader, _documents):
         ("target", _spoil_target),
         ("backward", lambda replica, *_: replica.loss.fill_(torch.inf)),
         ("backward", lambda replica, *_: replica.gradients["fc.weight"].fill_(torch.nan)),
-        ("update", lambda self, rank, *_: next(iter(self._shards[rank].values())).fill_(torch.nan)),
+        ("update", lambda shard, *_: next(iter(shard.masters.values())).fill_(torch.nan)),
     ],
 )
 def test_a_value_that_is_not_finite_never_reaches_a_checkpoint(busy, monkeypatch, stage, spoil):
@@ -214,25 +216,23 @@ def test_a_signal_during_the_export_is_raised_after_it(configure, monkeypatch, n
 
 def test_a_signal_in_the_middle_of_an_update_loses_nothing(configure, monkeypatch):
     """One thread has updated its shard. The other starts once the run is stopping."""
-    is_half_done, is_stopping, update = (
-        threading.Event(),
-        threading.Event(),
-        ShardedOptimizer._update,
-    )
+    is_half_done, is_stopping = threading.Event(), threading.Event()
+    update, steps = Shard.update, collections.Counter()
 
-    def unevenly(self, rank, *args):
-        if self._steps == 3 and rank == 1:
+    def unevenly(shard, *args):
+        steps[shard] += 1
+        if steps[shard] == 3 and threading.current_thread().name == "drafter-1":
             wait(is_half_done)
             os.kill(os.getpid(), signal.SIGTERM)
             wait(is_stopping)
-        figures = update(self, rank, *args)
-        if self._steps == 3:
+        figures = update(shard, *args)
+        if steps[shard] == 3:
             is_half_done.set()
         return figures
 
     config, unbroken = (configure(drafter_devices=["cpu"] * 2) for _ in range(2))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(ShardedOptimizer, "_update", unevenly)
+        patch.setattr(Shard, "update", unevenly)
         after_each_call(patch, ShardedOptimizer, "abort", lambda _: is_stopping.set())
         train(config)
     assert resume(config) == [4, 5, 6]

@@ -43,14 +43,14 @@ def start_two(configs, signals=(None, None)):
 
 # The command, except that process 1 dies in its first start's fourth update.
 DYING_ONCE = """
-import os, signal
+import itertools, os, signal
 from dflash_reference._commands.cli import main
-from dflash_reference._training.optimizer import ShardedOptimizer
+from dflash_reference._training.shard import Shard
 
 if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
-    update = ShardedOptimizer._update
+    update, steps = Shard.update, itertools.count(1)
     die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-    ShardedOptimizer._update = lambda self, *a: die() if self._steps == 4 else update(self, *a)
+    Shard.update = lambda *a: die() if next(steps) == 4 else update(*a)
 main()
 """
 

@@ -202,3 +202,20 @@ def test_a_warm_step_never_synchronizes(decay):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses[1] < losses[0]
+
+
+@pytest.mark.gpu
+def test_replayed_updates_equal_launched_ones():
+    problem, results = Problem(), []
+    for graphs in (False, True):
+        replica, _ = problem.replica("cuda:0")
+        weights = {name: each.detach() for name, each in replica.weights.items()}
+        optimizer = ShardedOptimizer([replica], weights, weight_decay=0.1, cuda_graphs=graphs)
+        torch.manual_seed(0)
+        figures = []
+        for rate in (1e-3, 3e-2, 1e-2, 0.0, 5e-3):
+            for total in (replica.loss, replica.loss_weight, *replica.gradients.values()):
+                total += torch.rand_like(total)
+            figures.append(optimizer.step(0, rate).loss_and_gradient_norm())
+        results.append((figures, optimizer.master_weights, replica.weights))
+    torch.testing.assert_close(*results)

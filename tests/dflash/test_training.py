@@ -197,7 +197,7 @@ def test_master_weights_and_optimizer_state_are_fp32_and_the_ends_stay_frozen(co
     frozen = targets[torch.device("cpu")].embed_and_head
     pipeline, head = Pipeline(plan, live_sources(plan, targets), frozen), frozen.head.clone()
     masters = pipeline.run(lambda _: None)
-    optimizers = {each for shard in pipeline.optimizer._optimizers for each in shard.values()}
+    optimizers = {each for own in pipeline.optimizer._shards for each in own.optimizers.values()}
     states = [state for each in optimizers for state in each.state.values()]
     assert len(states) == len(masters)
     tensors = [*masters.values(), *(tensor for state in states for tensor in state.values())]
