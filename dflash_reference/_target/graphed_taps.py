@@ -47,7 +47,7 @@ class GraphedTapReader(TapReader):
 
     def _run(self, documents: Sequence[Document]) -> list[Tensor]:
         if len(documents) > (most := self._limits.documents):
-            parts = self._run(documents[:most]), self._run(documents[most:])
+            parts = [self._run(documents[at : at + most]) for at in range(0, len(documents), most)]
             return list(map(torch.cat, zip(*parts, strict=True)))
         tokens = sum(map(len, documents))
         rows = _round_up(tokens, self._multiple)
@@ -69,6 +69,7 @@ class GraphedTapReader(TapReader):
             free_memory_for_graphs()
         for size in (max(self._inputs), rows):  # the others then fit into the largest one's memory
             if size not in self._graphs:
+                torch.cuda.empty_cache()  # during a capture, no thread can reclaim cached memory
                 self._is_capturing = True
                 work = functools.partial(self._fill_outputs, size)
                 self._graphs[size], _ = self._recorder.capture(work, self._pool)

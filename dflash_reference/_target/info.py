@@ -186,23 +186,26 @@ class TargetInfo:
         return self._model_type in _CHECKED_MODELS
 
     @property
-    def is_checked_and_dense(self) -> bool:
-        """Whether it also has no experts, and no quantized weights."""
-        return self.is_checked and "moe" not in str(self._model_type) and not self.quantization
+    def is_dense(self) -> bool:
+        """Whether a checked model has no experts, and no quantized weights."""
+        return "moe" not in str(self._model_type) and not self.quantization
 
     def _kernels_on(self, devices: Iterable[torch.device]) -> list[Kernel]:
         gpus = gpus_among(devices)
         return inspect_kernels(self.modeling, gpus) if gpus else []
 
-    def can_pack(self, device: torch.device) -> bool:
-        """Whether several documents can share a row, and get what each would get alone."""
+    def can_pack(self, device: torch.device | None) -> bool:
+        """Whether several documents can share a row, and get what each would get alone.
+
+        Without a device, the kernels are taken for granted.
+        """
         kinds = set(getattr(self.config, "layer_types", None) or ())
         rope = (getattr(self.config, "rope_parameters", None) or {}).get("rope_type")
         # These two kinds of RoPE follow the longest document.
         if not self.is_checked or rope in ("dynamic", "longrope"):
             return False
         if "linear_attention" in kinds:  # the reference code carries state across documents
-            return {kernel.is_fast for kernel in self._kernels_on([device])} == {True}
+            return not device or {each.is_fast for each in self._kernels_on([device])} == {True}
         return kinds <= {"full_attention"} and not getattr(self.config, "sliding_window", None)
 
     def check_kernels(self, devices: Sequence[torch.device], allow_slow: bool) -> None:

@@ -210,9 +210,8 @@ class ShardedOptimizer:
                 for owner in {self._owners[name] for name in names}:
                     part = [name for name in names if self._owners[name] == owner]
                     ours: list[Tensor] = [own.weights[name] for name in part]
-                    torch._foreach_copy_(
-                        ours, [self._replicas[owner].weights[name] for name in part]
-                    )
+                    theirs = self._replicas[owner].weights
+                    torch._foreach_copy_(ours, [theirs[name] for name in part])
                 own.arrivals.update(dict.fromkeys(names, Event(own.device)))
 
     @contextlib.contextmanager

@@ -42,12 +42,13 @@ def choose_target_options(
         """Launching a pass takes the GIL as long at any length, so many threads take long ones."""
         return RECIPES["cuda"].target_tokens * (1 if graphs else min(math.ceil(threads / 2), 3))
 
-    def room(gpu: torch.device, graphs: bool) -> int:
+    def room(gpu: torch.device, graphs: bool, most_gib: float | None = config.target_gib) -> int:
         tokens = min(max(pass_tokens(graphs), longest_sample), most_tokens)
-        reserved = pass_bytes(target, tokens, states, dtype, graphs) + drafter_bytes(gpu)
-        return room_on(gpu, reserved, config.target_gib)
+        passes = devices.count(gpu) * pass_bytes(target, tokens, states, dtype, graphs)
+        return room_on(gpu, passes + drafter_bytes(gpu), most_gib)
 
-    graphs = wants_graphs and dtype == torch.bfloat16 and target.is_checked_and_dense
-    graphs = graphs and all(size <= room(gpu, True) for gpu in gpus_among(devices))
+    graphs = wants_graphs and dtype == torch.bfloat16 and target.can_pack(None) and target.is_dense
+    for gpu in gpus_among(devices):  # --target-gib limits the weights, and says nothing of the rest
+        graphs = graphs and size <= min(room(gpu, True), room(gpu, True, most_gib=None))
     placements = place(size, devices, dtype, lambda gpu: room(gpu, graphs))
     return TargetOptions(placements, pass_tokens(graphs, len(placements)), graphs)

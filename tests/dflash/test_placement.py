@@ -17,6 +17,7 @@ from dflash_reference._settings.decoding import DeviceSettings
 from dflash_reference._target.info import TargetInfo
 from dflash_reference._target.model import Target
 from dflash_reference._target.placement import place, place_for_decoding
+from dflash_reference._training import target_options
 
 from .runs import assert_same_result, plan_for, resume, train_until
 from .tiny import read_metrics
@@ -105,6 +106,8 @@ def test_copies_over_a_corrupt_pair_stop_at_the_host(corrupt, monkeypatch, mode)
             if func.overloadpacket.__name__ in ("copy_", "_to_copy", "to"):
                 source = args[1] if func is torch.ops.aten.copy_.default else args[0]
                 hops.append(f"{source.device} {result.device}")
+            elif func is torch.ops.aten._foreach_copy_.default:
+                hops.append(f"{args[1][0].device} {args[0][0].device}")
             return result
 
     stream = type("Stream", (), {"wait_stream": lambda *_: None})()
@@ -115,8 +118,9 @@ def test_copies_over_a_corrupt_pair_stop_at_the_host(corrupt, monkeypatch, mode)
         with Hops(), copies.safe_copies():
             torch.ops.aten.to.device(bad, GPUS[0], torch.float32)
             torch.ops.aten.copy_(good, bad)
+            torch._foreach_copy_([good], [bad])
             torch.ops.aten.copy_(bad, good)
-    assert hops == ["meta cpu", "cpu cuda:0"] * 2 + ["cuda:0 meta"]
+    assert hops == ["meta cpu", "cpu cuda:0"] * 3 + ["cuda:0 meta"]
 
 
 @pytest.mark.gpu
@@ -170,3 +174,18 @@ def test_a_dense_target_that_fits_replays_graphs(
     settings = {"dtype": "bfloat16", "cuda_graphs": True, "compile": True, **devices, **changes}
     plan = plan_for(configure(target=target_folder(kind), dry_run=True, **settings))
     assert plan.target_graphs == has_graphs
+
+
+def test_each_target_thread_on_a_gpu_needs_room_for_its_graphs(configure, monkeypatch):
+    def has_graphs(threads, **changes):
+        devices = {"target_devices": ["cuda:20"] * threads, "drafter_devices": ["cuda:21"]}
+        return plan_for(
+            configure(dry_run=True, cuda_graphs=True, **devices, **changes)
+        ).target_graphs
+
+    def room_on(_gpu, reserved, most_gib):
+        return most_gib * GIB if most_gib else 2 * GIB - reserved
+
+    monkeypatch.setattr(target_options, "pass_bytes", lambda *_: GIB)
+    monkeypatch.setattr(target_options, "room_on", room_on)
+    assert [has_graphs(1), has_graphs(2), has_graphs(2, target_gib=1)] == [True, False, False]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from dflash_reference._concurrency.compiling import compiler_settings
-from dflash_reference._concurrency.cuda_graphs import GraphRecorder
+from dflash_reference._concurrency.cuda_graphs import GraphRecorder, free_memory_for_graphs
 from dflash_reference._data.token_store import Sample
 from dflash_reference._drafters.backbone import EmbedAndHead
 from dflash_reference._drafters.cross_entropy import LinearCrossEntropy
@@ -207,6 +207,7 @@ def test_a_warm_step_never_synchronizes(decay):
 @pytest.mark.gpu
 def test_replayed_updates_equal_launched_ones():
     problem, results = Problem(), []
+    free_memory_for_graphs()
     for graphs in (False, True):
         replica, _ = problem.replica("cuda:0")
         weights = {name: each.detach() for name, each in replica.weights.items()}

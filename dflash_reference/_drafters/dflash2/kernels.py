@@ -109,14 +109,14 @@ def _add_weighted_rows(
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Compute what `selector.top_k` does, in one kernel."""
+    """Compute what `selector.top_k` does, in one kernel. A row needs k logits above -inf."""
     rows, columns = logits.shape
     if columns < _LANES or k > 64:
         return logits.topk(min(k, columns), sorted=False)
     values, found = logits.new_empty(rows, k), logits.new_empty(rows, k, dtype=torch.int64)
     depth = triton.next_power_of_2(triton.cdiv(columns, _LANES))
     sizes = columns, k, triton.next_power_of_2(k), _LANES, depth
-    _top_k[(rows,)](logits, values, found, logits.stride(0), *sizes, num_warps=4)
+    _top_k[(rows,)](logits.contiguous(), values, found, *sizes, num_warps=4)
     return values, found
 
 
@@ -125,7 +125,6 @@ def _top_k(
     logits: tl.tensor,
     values: tl.tensor,
     found: tl.tensor,
-    row_stride: tl.tensor,
     COLUMNS: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
@@ -134,7 +133,7 @@ def _top_k(
 ) -> None:
     """A lane is every LANES-th column. The K largest lie in the K lanes with the largest maxima."""
     row, lane, rank = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, PADDED_K)
-    logits += row * row_stride
+    logits += row * COLUMNS
     maxima = tl.full([LANES], -float("inf"), tl.float32)
     for start in tl.range(0, COLUMNS, LANES, loop_unroll_factor=4):
         part = tl.load(logits + start + lane, start + lane < COLUMNS, -float("inf"))
