@@ -78,6 +78,7 @@ def measure_small_models(link: Link, folder: Path) -> None:
     single = dataclasses.replace(plan, target_devices=[DEVICE], drafter_devices=[DEVICE])
     stages, threaded = OneThread(single, warm_pipeline(single, target)), warm_pipeline(plan, target)
     with link.alone():
+        stages.target_alone()  # meanwhile, the kernels that the others have queued come to an end
         targets, drafters = stages.target_alone(), stages.drafter_alone()
         seconds = time_run(threaded)
     link.record("small target alone: seconds", targets)

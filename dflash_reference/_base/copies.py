@@ -65,11 +65,8 @@ class _ThroughHost(TorchDispatchMode):
         if func is torch.ops.aten.copy_.default:
             args = args[0], _staged(args[1], args[0].device), *args[2:]
         elif func is torch.ops.aten._foreach_copy_.default:
-            args = (
-                args[0],
-                list(map(_staged, args[1], (each.device for each in args[0]))),
-                *args[2:],
-            )
+            sources = list(map(_staged, args[1], [each.device for each in args[0]]))
+            args = args[0], sources, *args[2:]
         elif func is torch.ops.aten._to_copy.default:
             args = (_staged(args[0], kwargs.get("device")),)
         elif func.overloadpacket is torch.ops.aten.to:  # inference mode does not decompose it
