@@ -80,9 +80,11 @@ class TapReader:
 
     def _run(self, documents: Sequence[Document]) -> list[Tensor]:
         """Return the taps of all documents together, and then the final states if wanted."""
-        arrays = packed_inputs(documents)
-        inputs = self._upload(arrays if self.packs else {"input_ids": arrays["input_ids"]})
-        return self._forward(inputs, list(map(len, documents)))
+        if self.packs:
+            arrays = packed_inputs(documents)
+        else:
+            arrays = {"input_ids": documents[0].astype(np.int64)[None]}
+        return self._forward(self._upload(arrays), list(map(len, documents)))
 
     def _upload(self, arrays: Arrays) -> dict[str, Tensor]:
         tensors = {name: self._uploads.upload([torch.from_numpy(arrays[name])]) for name in arrays}

@@ -98,8 +98,9 @@ def _add_target(plan: Plan, memory: Mapping[torch.device, collections.Counter[st
         return
     size = weight_bytes(plan.target, plan.target_dtype)
     states = len(plan.drafter.target_layer_ids) + (plan.config.labels == "target")
-    tokens = max(plan.target_tokens, plan.longest_sample)
-    activations = pass_bytes(plan.target, tokens, states, plan.target_dtype, plan.target_graphs)
+    activations = pass_bytes(
+        plan.target, plan.longest_pass, states, plan.target_dtype, plan.target_graphs
+    )
     for device, placement in plan.placements.items():
         budgets = placement.budgets or {device: size}
         on_devices = min(size, room := sum(budgets.values()))

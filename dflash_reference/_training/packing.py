@@ -106,7 +106,7 @@ class Packer:
 
 
 def _padded(array: np.ndarray, length: int) -> Tensor:
-    """Pad with zeros, in a tenth of `np.pad`'s time."""
+    """Pad with zeros, several times as fast as `np.pad` at these sizes."""
     padded = np.zeros(length, array.dtype)
     padded[: len(array)] = array
     return torch.from_numpy(padded)

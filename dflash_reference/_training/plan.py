@@ -123,6 +123,11 @@ class Plan(Hardware):
         return self.target_devices[0].type == "cuda" and self.config.compile is not False
 
     @property
+    def longest_pass(self) -> int:
+        """The most tokens in one pass of a target that packs samples."""
+        return max(self.target_tokens, self.longest_sample)
+
+    @property
     def warmup_ratio(self) -> float:
         return WARMUP_RATIO if self.config.warmup_ratio is None else self.config.warmup_ratio
 

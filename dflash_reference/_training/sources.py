@@ -49,7 +49,7 @@ class LiveTarget:
         plan = self._plan
         make_current(self._reader.device)
         if self._reader.device.type == "cuda":  # kernels are tuned for their first call's length
-            length = max(plan.target_tokens if self._reader.packs else 0, plan.longest_sample)
+            length = plan.longest_pass if self._reader.packs else plan.longest_sample
             ids, longest = np.resize(plan.samples[0].ids, length), plan.longest_sample
             self._reader.read(np.split(ids, range(longest, length, longest)))
 
@@ -119,10 +119,9 @@ def _open_reader(plan: Plan, target: Target, fuse: Fuse | None) -> TapReader:
     if not can_graph_passes(target):
         _log.info("The target runs without CUDA graphs, which need packing and flash attention")
         return TapReader(*arguments)
-    tokens = max(plan.target_tokens, plan.longest_sample)
-    usual = tokens * len(plan.samples) // sum(plan.samples.lengths)
+    usual = plan.longest_pass * len(plan.samples) // sum(plan.samples.lengths)
     # Each empty document costs attention a little, so rare passes of short ones are split.
-    limits = PassLimits(tokens, plan.longest_sample, documents=2 * usual + 4)
+    limits = PassLimits(plan.longest_pass, plan.longest_sample, documents=2 * usual + 4)
     return GraphedTapReader(*arguments, limits=limits)
 
 
